@@ -1,0 +1,1 @@
+"""ColabGuard: `%load_ext colabguard`, then put `%%guard` on a cell."""

@@ -1,0 +1,1 @@
+"""Find sizes, plan the next ones and apply them."""

@@ -1,0 +1,182 @@
+"""The small records that pass between processes. Guarded scripts import this, so it uses the standard library only."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, field
+from enum import Enum, IntEnum
+from typing import Any, Literal
+
+
+class Word(str, Enum):
+    """An enumeration that compares and prints as its string."""
+
+    def __str__(self) -> str:
+        return str(self.value)
+
+    def __repr__(self) -> str:
+        return repr(self.value)
+
+
+class Cause(Word):
+    HOST_OOM = "host_oom"
+    GPU_OOM = "gpu_oom"
+    SHM_FULL = "shm_full"
+    STALLED = "stalled"
+    KILLED = "killed"
+    NATIVE_CRASH = "native_crash"
+    TIMED_OUT = "timed_out"
+    DIVERGED = "diverged"
+    USER_ERROR = "user_error"
+    ENVIRONMENT = "environment"
+    DISK_FULL = "disk_full"
+    UNKNOWN = "unknown"
+    INTERRUPTED = "interrupted"
+    UNDERSIZED = "undersized"  # a retry's size left most of the memory unused, so it made way for a larger one
+
+    @property
+    def is_memory(self) -> bool:
+        return self in (Cause.HOST_OOM, Cause.GPU_OOM, Cause.SHM_FULL)
+
+
+class Fidelity(Word):
+    """How a result compares with that of the cell as written, from best to worst."""
+
+    EQUIVALENT = "equivalent"
+    APPROXIMATE = "approximate"
+    CHANGED = "changed"
+
+
+class Origin(IntEnum):
+    """Where a knob was found. The higher, the surer we are that its value is the one in force."""
+
+    SOURCE = 1  # a literal in code, which may never run
+    CONFIG = 2
+    VARIABLE = 3  # a live value in the notebook
+    FLAG = 4  # on the command line, or what an argument parser returned
+    SINK = 5  # seen arriving at a DataLoader, fit() or the like
+
+
+# "split" is the number of samples that go through a PyTorch model's forward() at once.
+Kind = Literal["batch", "workers", "prefetch", "split"]
+# A sink that nothing labels is "either". A source that nothing labels is "train".
+Phase = Literal["train", "eval", "either"]
+
+
+@dataclass(frozen=True)
+class Knob:
+    """A size that could be lowered."""
+
+    kind: Kind
+    phase: Phase
+    value: int
+    name: str  # in the user's words: "loader.batch_size", "--batch-size", "train_config.batch_size"
+    place: str  # from places.describe(); empty for a notebook variable
+    origin: Origin
+
+
+@dataclass(frozen=True)
+class Ceiling:
+    """Lowers every knob of this kind and these phases that holds `old`.
+
+    It names no place, so source and sink can both apply it and a size is never lowered twice.
+    """
+
+    kind: Kind
+    phases: tuple[Phase, ...]
+    old: int
+    new: int
+
+    def covers(self, knob: Knob) -> bool:
+        return knob.kind == self.kind and knob.phase in self.phases and knob.value == self.old
+
+
+@dataclass(frozen=True)
+class Change:
+    """One thing that an attempt did differently from what is written. Whoever makes it reports it."""
+
+    name: str
+    place: str
+    old: int
+    new: int
+    fidelity: Fidelity
+    reason: str = ""  # why it has that fidelity: "each step sees fewer samples"
+    kind: Kind | None = None  # None for a change that only follows another, such as more accumulation
+    size: int | None = None  # the knob's new value where that is not `new`: darknet's batch / subdivisions
+
+
+@dataclass(frozen=True)
+class Plan:
+    """What the processes of one attempt are told."""
+
+    ceilings: tuple[Ceiling, ...] = ()
+    batch_name: str | None = None  # --batch
+    min_batch: int = 1
+    facts: tuple[str, ...] = ()  # what earlier attempts asked to have remembered
+    checkpoint_dir: str | None = None
+    checkpoint_every: float | None = None  # None: at most 1% of the time
+
+    def limit(self, knob: Knob) -> int:
+        """The value that the knob may have in this attempt."""
+        return min((ceiling.new for ceiling in self.ceilings if ceiling.covers(knob)), default=knob.value)
+
+    @classmethod
+    def from_dict(cls, data: dict[str, Any]) -> Plan:
+        ceilings = tuple(Ceiling(**{**each, "phases": tuple(each["phases"])}) for each in data["ceilings"])
+        return cls(**{**data, "ceilings": ceilings, "facts": tuple(data["facts"])})
+
+
+@dataclass(frozen=True)
+class Frame:
+    file: str
+    line: int
+    function: str
+    text: str = ""
+
+
+@dataclass(frozen=True)
+class Stack:
+    """One thread's Python stack, outermost frame first."""
+
+    pid: int
+    role: Literal["cell", "script", "worker"]  # "worker" is a data loader's
+    frames: tuple[Frame, ...]
+    current: bool = True  # the thread that crashed, or else the main thread
+
+
+@dataclass(frozen=True)
+class Error:
+    """One exception of a chain."""
+
+    types: tuple[str, ...]  # the names of its class and that class's bases, most specific first
+    message: str
+    frames: tuple[Frame, ...] = ()
+
+    @classmethod
+    def from_dict(cls, data: dict[str, Any]) -> Error:
+        return cls(tuple(data["types"]), data["message"], tuple(Frame(**frame) for frame in data["frames"]))
+
+
+@dataclass(frozen=True)
+class Program:
+    """A process that ran in the guarded tree."""
+
+    argv: tuple[str, ...]
+    cwd: str
+
+
+@dataclass(frozen=True)
+class Diagnosis:
+    """Why an attempt ended, how we know, and what to do."""
+
+    cause: Cause
+    summary: str  # follows "Attempt 1 ": "ran out of GPU memory"
+    advice: tuple[str, ...] = ()
+    evidence: tuple[str, ...] = ()  # the decisive log line comes first
+    where: Frame | None = None  # the user's line that allocated, raised, hung or crashed
+    stacks: tuple[Stack, ...] = field(default=(), repr=False)
+    requested: int | None = None  # bytes of the allocation that failed
+    held: int | None = None  # bytes that the process held on that device, where the message says
+    capacity: int | None = None  # bytes that it could have had there, where the message says
+    phase: Phase | None = None  # where the stack or the log shows it
+    in_worker: bool = False  # it happened in a data loader's worker
+    curable: bool = True  # False for a memory failure that no size can cure, such as a leak

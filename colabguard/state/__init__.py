@@ -1,0 +1,1 @@
+"""Variables in, changes out, and checkpoints."""
