@@ -1,0 +1,14 @@
+"""What is special about Colab's own modules."""
+
+from __future__ import annotations
+
+# These reach the browser through the kernel's sockets, so a child must ask the kernel to call them.
+KERNEL_CALLS: dict[str, tuple[str, ...]] = {
+    "google.colab._message": ("blocking_request", "send_request", "read_reply_from_input"),
+    "google.colab.auth": ("authenticate_user", "authenticate_service_account"),
+    "google.colab.drive": ("mount", "flush_and_unmount"),
+    "google.colab.files": ("upload", "upload_file", "download", "view"),
+    "google.colab.output": ("eval_js",),
+    "google.colab.runtime": ("unassign",),
+    "google.colab.userdata": ("get",),
+}
