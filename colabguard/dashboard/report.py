@@ -1,0 +1,171 @@
+"""The plain report: what happened, how we know, what was done and what to do next."""
+
+from __future__ import annotations
+
+import re
+import textwrap
+from collections.abc import Iterable
+
+from colabguard import places, units
+from colabguard.records import Cause, Change, Diagnosis, Fidelity, Frame, Stack
+from colabguard.run import Attempt, Run, Status
+
+Row = tuple[str, str]  # a label and its text
+
+_LABEL_WIDTH = 10
+_FRAMES = 12
+_STACKS = 4
+_CONTROL = re.compile(r"\x1b\[[0-?]*[ -/]*[@-~]|[\x00-\x08\x0b-\x1f\x7f-\x9f\ud800-\udfff]")
+_ROLES = {"cell": "the cell", "script": "a script", "worker": "a loader's worker"}
+
+
+def report(run: Run) -> str:
+    rows: list[Row] = []
+    for attempt in run.attempts:
+        rows += _attempt_rows(run, attempt)
+    rows += change_rows(run) + [("Advice", text) for text in advice(run)] + closing_rows(run)
+    return f"{outcome(run)}\n\n{_layout(rows)}" if rows else outcome(run)
+
+
+def diagnosis_text(diagnosis: Diagnosis) -> str:
+    """A diagnosis that stands alone, such as that of a log from elsewhere."""
+    rows = [("", f"The run {diagnosis.summary}{_where(diagnosis.where)}"), ("Cause", str(diagnosis.cause))]
+    rows += [("Evidence", clip(line)) for line in diagnosis.evidence]
+    rows += [("Stack", text) for text in stacks(diagnosis)]
+    return _layout(rows + [("Advice", text) for text in diagnosis.advice])
+
+
+def outcome(run: Run) -> str:
+    verb, link = {
+        Status.RUNNING: ("Running", "for"),
+        Status.SUCCEEDED: ("Finished", "in"),
+        Status.FAILED: ("Failed", "after"),
+        Status.INTERRUPTED: ("Interrupted", "after"),
+    }[run.status]
+    attempt = f" on attempt {len(run.attempts)} of {run.max_attempts}," if len(run.attempts) > 1 else ""
+    return f"{verb}{attempt} {link} {units.duration(run.seconds)}, on {run.runtime}."
+
+
+def ending(attempt: Attempt) -> str:
+    """`Attempt 1 ran out of RAM at step 3, in train(), line 14: loss.backward()`"""
+    if not attempt.diagnosis:
+        return ""
+    step = f" at step {attempt.steps:,}" if attempt.steps else ""
+    summary = clip(attempt.diagnosis.summary).rstrip(".")
+    return f"Attempt {attempt.number} {summary}{step}{_where(attempt.diagnosis.where)}"
+
+
+def advice(run: Run) -> tuple[str, ...]:
+    """Advice is for a failure that stands: a rescued run needs none."""
+    diagnosis = run.attempts[-1].diagnosis if run.attempts else None
+    return diagnosis.advice if diagnosis and run.status == Status.FAILED else ()
+
+
+def change_rows(run: Run) -> list[Row]:
+    rows = [("Changed", f"{_named(change)}  {change.old} -> {change.new}") for change in run.changes]
+    if rows and (run.status != Status.FAILED or run.attempts[-1].steps):
+        rows.append(("Result", _result(run)))
+    return list(dict.fromkeys(rows))
+
+
+def closing_rows(run: Run) -> list[Row]:
+    rows = [("Note", clip(note, 1000)) for note in run.notes]
+    if run.saved and run.status != Status.SUCCEEDED:
+        rows.append(("Saved", f"colabguard.last_run().restore() brings back {run.saved}."))
+    if run.status == Status.SUCCEEDED:
+        edits = [f"{_named(change)} to {change.new}" for change in run.changes if change.kind != "split"]
+        if edits:
+            rows.append(("Edit", f"To make the fix permanent, set {' and '.join(dict.fromkeys(edits))}."))
+    return rows
+
+
+def stacks(diagnosis: Diagnosis) -> list[str]:
+    """Where each process hung or crashed. Workers that stand at the same place are listed once."""
+    if diagnosis.cause not in (Cause.STALLED, Cause.NATIVE_CRASH):
+        return []
+    alike: dict[tuple[str, tuple[Frame, ...]], list[Stack]] = {}
+    for stack in sorted(diagnosis.stacks, key=lambda stack: not stack.current):
+        if stack.frames and (stack.current or any(places.is_users(frame.file) for frame in stack.frames)):
+            alike.setdefault((stack.role, stack.frames), []).append(stack)
+    return [_stack(group[0], len(group) - 1) for group in list(alike.values())[:_STACKS]]
+
+
+def clip(text: str, limit: int = 400) -> str:
+    """Text from a log or an exception, short and without the codes that would steer a terminal."""
+    text = _CONTROL.sub("", text).strip()
+    return text if len(text) <= limit else f"{text[: limit * 2 // 3]} ... {text[-limit // 3 :]}"
+
+
+def _attempt_rows(run: Run, attempt: Attempt) -> list[Row]:
+    rows = [("Resumed", f"Attempt {attempt.number} went on from {attempt.resumed}.")] if attempt.resumed else []
+    diagnosis = attempt.diagnosis
+    if not diagnosis:
+        return rows
+    rows.append(("", ending(attempt)))
+    # A retry that ends in the same way says nothing new.
+    earlier = [each.diagnosis for each in run.attempts if each.diagnosis and each.number < attempt.number]
+    if diagnosis.evidence and all(each.evidence[:1] != diagnosis.evidence[:1] for each in earlier):
+        line = clip(diagnosis.evidence[0])
+        if line not in rows[-1][1]:
+            rows.append(("Evidence", line))
+    shown = [text for each in earlier for text in stacks(each)]
+    return rows + [("Stack", text) for text in stacks(diagnosis) if text not in shown]
+
+
+def _result(run: Run) -> str:
+    worst = [change for change in run.changes if change.fidelity == run.fidelity]
+    reasons = "; ".join(dict.fromkeys(change.reason.rstrip(".") for change in worst if change.reason))
+    text = f"{run.fidelity}: {reasons}." if reasons else f"{run.fidelity}."
+    batches = [change.old for change in worst if change.kind == "batch"]
+    can_split = any(knob.kind == "split" for knob in run.attempts[-1].knobs)
+    was_split = any(change.kind == "split" for change in run.changes)
+    if run.fidelity == Fidelity.CHANGED and batches and can_split and not was_split:
+        text += f" Add --keep-batch to keep {max(batches)}."
+    return text
+
+
+def _named(change: Change) -> str:
+    return f"{change.name} ({change.place})" if change.place else change.name
+
+
+def _where(frame: Frame | None) -> str:
+    if frame is None:
+        return "."
+    return f", {'in' if _is_function(frame) or not places.is_cell(frame.file) else 'on'} {_frame(frame)}"
+
+
+def _is_function(frame: Frame) -> bool:
+    return bool(frame.function) and not frame.function.startswith("<")
+
+
+def _frame(frame: Frame) -> str:
+    function = f"{frame.function}(), " if _is_function(frame) else ""
+    place = re.sub(r"^.*/(?:(?:site|dist)-packages|lib/python3\.\d+)/", "", places.describe(frame.file, frame.line))
+    return f"{function}{place}: {clip(frame.text, 160)}" if frame.text else f"{function}{place}"
+
+
+def _stack(stack: Stack, others: int) -> str:
+    # What lies above the user's first frame only started the code.
+    first = next((index for index, frame in enumerate(stack.frames) if places.is_users(frame.file)), 0)
+    frames = [frame for frame in stack.frames[first:] if not frame.file.startswith(places.PACKAGE + "/")]
+    lines = []
+    for index, frame in enumerate(frames):
+        if len(frames) <= _FRAMES or index >= len(frames) - 4 or places.is_users(frame.file):
+            lines.append(_frame(frame))
+        elif lines[-1:] != ["..."]:
+            lines.append("...")
+    if len(lines) > 2 * _FRAMES:
+        lines[_FRAMES:-_FRAMES] = ["..."]
+    title = _ROLES[stack.role] if stack.current else f"a thread of {_ROLES[stack.role]}"
+    more = f" and {others} more" if others else ""
+    return "\n  ".join([f"{title}{more}, innermost call last:", *lines])
+
+
+def _layout(rows: Iterable[Row]) -> str:
+    lines = []
+    for label, text in rows:
+        text = _CONTROL.sub("", text)
+        if label:
+            text = label.ljust(_LABEL_WIDTH) + textwrap.indent(text, " " * _LABEL_WIDTH).lstrip()
+        lines.append(text)
+    return "\n".join(lines)

@@ -1,0 +1,134 @@
+"""A run's present state, in the words that every view uses."""
+
+from __future__ import annotations
+
+import statistics
+
+from colabguard import units
+from colabguard.records import Cause
+from colabguard.run import Activity, Attempt, Progress, Run, Sample, Status
+
+CAUSES = {
+    Cause.HOST_OOM: "out of RAM",
+    Cause.GPU_OOM: "out of GPU memory",
+    Cause.SHM_FULL: "/dev/shm full",
+    Cause.NATIVE_CRASH: "crashed",
+    Cause.DIVERGED: "loss is NaN",
+    Cause.USER_ERROR: "error",
+    Cause.ENVIRONMENT: "environment error",
+    Cause.UNKNOWN: "failed",
+    Cause.UNDERSIZED: "room for more",
+}
+_SIZES = {"batch": "batch", "split": "in parts of", "workers": "workers", "prefetch": "prefetch"}
+
+
+def state(run: Run) -> str:
+    if run.status != Status.RUNNING:
+        return "done" if run.status == Status.SUCCEEDED else str(run.status)
+    if not run.attempts:
+        return str(Activity.STARTING)
+    return str(Activity.RETRYING if run.attempts[-1].diagnosis else run.attempts[-1].activity)
+
+
+def cause(attempt: Attempt) -> str:
+    return CAUSES.get(attempt.cause, attempt.cause.replace("_", " ")) if attempt.cause else ""
+
+
+def sizes(attempt: Attempt) -> list[str]:
+    """`batch 96`, `2 workers`"""
+    parts = []
+    if batch := attempt.size("batch"):
+        parts.append(f"batch {batch}")
+    if any(change.kind == "split" for change in attempt.changes) and (split := attempt.size("split")):
+        parts.append(f"in parts of {split}")
+    if (workers := attempt.size("workers")) is not None:
+        parts.append(f"{workers} worker{'s' * (workers != 1)}")
+    return parts
+
+
+def difference(before: Attempt, after: Attempt) -> str:
+    """What the guard did between two attempts: `batch 256 → 96`."""
+    pairs = [(word, before.size(kind), after.size(kind)) for kind, word in _SIZES.items()]
+    return ", ".join(f"{word} {old} → {new}" for word, old, new in pairs if None not in (old, new) and old != new)
+
+
+def position(attempt: Attempt) -> list[str]:
+    """`epoch 2/10`, `step 30/120`"""
+    progress = attempt.progress
+    step = progress.step if progress.step is not None else attempt.steps or None
+    counts = [("epoch", progress.epoch, progress.epochs), ("step", step, progress.step is not None and progress.steps)]
+    return [
+        f"{word} {count:,}" + (f"/{total:,}" if total else "") for word, count, total in counts if count is not None
+    ]
+
+
+def rate(progress: Progress) -> str:
+    if not progress.rate:
+        return ""
+    if progress.rate < 1:
+        return f"{units.duration(1 / progress.rate)}/step"
+    return f"{progress.rate:,.{int(progress.rate < 100)}f} steps/s"
+
+
+def fraction(run: Run) -> float | None:
+    """How much of the last attempt's work is done, if that can be told."""
+    if run.status == Status.SUCCEEDED:
+        return 1.0
+    if not run.attempts:
+        return None
+    attempt = run.attempts[-1]
+    progress = attempt.progress
+    within = (progress.step or 0) / progress.steps if progress.steps else None
+    if progress.epochs and progress.epoch is not None:
+        within = (max(progress.epoch - 1, 0) + (within or 0)) / progress.epochs
+    elif within is None and progress.left is not None and run.seconds > attempt.began:
+        within = (run.seconds - attempt.began) / (run.seconds - attempt.began + progress.left)
+    return None if within is None else min(max(within, 0.0), 1.0)
+
+
+def latest(run: Run) -> Sample | None:
+    samples = run.attempts[-1].curve.samples if run.attempts else []
+    return samples[-1] if samples else None
+
+
+def full_in(run: Run, gpu: int | None = None) -> float | None:
+    """Seconds until RAM, or that GPU, is full. None unless it climbs steadily and the run would not end first."""
+    if run.status != Status.RUNNING or not run.attempts or run.attempts[-1].diagnosis:
+        return None
+    attempt = run.attempts[-1]
+    samples = list(attempt.curve.samples)
+    samples = [each for each in samples[len(samples) // 2 :] if gpu is None or gpu < len(each.gpu_memory)]
+    if len(samples) < 8 or samples[-1].time - samples[0].time < 4:
+        return None
+    limit = run.ram_limit if gpu is None else run.runtime.gpus[gpu].total
+    values = [each.ram if gpu is None else each.gpu_memory[gpu] for each in samples]
+    # Every quarter must rise above the one before by a like amount: one jump, or a sawtooth, is no trend.
+    quarters = [slice(len(values) * index // 4, len(values) * (index + 1) // 4) for index in range(4)]
+    levels = [statistics.median(values[quarter]) for quarter in quarters]
+    rises = [later - earlier for earlier, later in zip(levels, levels[1:], strict=False)]
+    if min(rises) <= max(rises) / 4 or sum(rises) < limit / 200:
+        return None
+    times = [statistics.median(each.time for each in samples[quarter]) for quarter in (quarters[0], quarters[3])]
+    seconds = max(limit - max(values[quarters[3]]), 0) * (times[1] - times[0]) / sum(rises)
+    left = attempt.progress.left
+    return seconds if left is None or seconds < left else None
+
+
+def line(run: Run) -> str:
+    """All of it on one line, the most telling first: a narrow terminal cuts the end."""
+    parts = [f"{state(run)} {units.duration(run.seconds)}"]
+    if len(run.attempts) > 1:
+        parts.append(f"attempt {len(run.attempts)}/{run.max_attempts}")
+    if sample := latest(run):
+        attempt = run.attempts[-1]
+        parts += [", ".join(position(attempt)), f"RAM {units.size(sample.ram)}/{units.size(run.ram_limit)}"]
+        if (seconds := full_in(run)) is not None:
+            parts[-1] += f", full in {units.duration(seconds)}"
+        for used, gpu in zip(sample.gpu_memory, run.runtime.gpus, strict=False):
+            parts.append(f"GPU {units.size(used)}/{units.size(gpu.total)}")
+        if attempt.progress.left is not None:
+            parts.append(f"{units.duration(attempt.progress.left)} left")
+        if attempt.progress.loss is not None:
+            parts.append(f"loss {attempt.progress.loss:.4g}")
+        parts += [", ".join(sizes(attempt)), rate(attempt.progress)]
+    return " | ".join(filter(None, parts))
