@@ -1,0 +1,138 @@
+"""The diagnosis of a guarded attempt, of which more is known than its log."""
+
+from __future__ import annotations
+
+from dataclasses import replace
+
+from colabguard import units
+from colabguard.diagnosis import causes, darknet, rules, stacks, text, trend
+from colabguard.records import Cause, Diagnosis, Stack
+from colabguard.run import Attempt, Evidence, Run
+
+_NEARLY_FULL = 0.9
+_SHM_EXHAUSTED = 4 * units.MB
+_LOADER_WAITS = ("_try_get_data", "_get_data", "_shutdown_workers")
+
+
+def explain(evidence: Evidence, run: Run) -> Diagnosis:
+    """Why the last attempt of the run ended."""
+    attempt = run.attempts[-1]
+    if evidence.verdict:
+        found = _of_verdict(evidence, run)
+    else:
+        lines = text.lines(evidence.log)
+        if evidence.errors and not evidence.command:
+            found = causes.from_errors(evidence.errors, lines)
+        else:
+            found = causes.from_log(lines, evidence.exit_code or 1)
+        found = causes.with_divergence(_with_measurements(found, evidence, run), evidence.nan_since)
+        found = _with_darknet(found, evidence)
+    found = _with_stacks(found, evidence)
+    return _with_leak(found, evidence, attempt)
+
+
+def _of_verdict(evidence: Evidence, run: Run) -> Diagnosis:
+    attempt = run.attempts[-1]
+    if evidence.verdict == Cause.HOST_OOM:
+        seen = f"RAM use reached {units.size(attempt.peak_ram)}, and the limit is {units.size(run.ram_limit)}."
+        rule = rules.HOST_OOM
+        return Diagnosis(rule.cause, rule.summary, rule.advice, (seen,), requested=evidence.filling or None)
+    if evidence.verdict == Cause.STALLED:
+        if _worker_hangs(evidence.stacks):
+            advice = "Try num_workers=0. A lock, connection or thread pool made before the workers often hangs them."
+            return Diagnosis(Cause.STALLED, "stalled in a loader's worker", (advice,), in_worker=True)
+        advice = "The stack shows what it waited for. If that wait is meant to be long, raise --stall-timeout."
+        return Diagnosis(Cause.STALLED, "stalled: it made no progress and did no work", (advice,))
+    if evidence.verdict == Cause.TIMED_OUT:
+        advice = "Raise --timeout, or do less in one cell."
+        return Diagnosis(Cause.TIMED_OUT, f"reached --timeout after {units.duration(attempt.seconds)}", (advice,))
+    if evidence.verdict == Cause.UNDERSIZED:
+        advice = "A larger batch that still fits is closer to the one that you asked for."
+        return Diagnosis(Cause.UNDERSIZED, "left most of the memory unused", (advice,))
+    return Diagnosis(Cause.INTERRUPTED, "was interrupted", ("Run the cell again when you want it to go on.",))
+
+
+def _worker_hangs(found: tuple[Stack, ...]) -> bool:
+    """Idle workers beside a cell that hangs on its own are not to blame: someone must be waiting for them."""
+    workers = [stack for stack in found if stack.role == "worker"]
+    others = [frame.function for stack in found if stack.role != "worker" for frame in stack.frames]
+    if others:
+        return any(function in _LOADER_WAITS for function in others)
+    return any(stacks.users_line(stacks.own_frames(stack)) for stack in workers)
+
+
+def _with_measurements(found: Diagnosis, evidence: Evidence, run: Run) -> Diagnosis:
+    """Settle with what was measured the cases that a log leaves open."""
+    attempt = run.attempts[-1]
+    number = causes.signal_of(evidence.exit_code)
+    sigkill = found.summary in (rules.KILLED.summary, rules.PROBABLY_HOST_OOM.summary)
+    lost = sigkill or found.summary == rules.WORKER_LOST.summary
+    if evidence.oom_kills and (lost or found.cause == Cause.UNKNOWN):
+        return _recast(found, rules.HOST_OOM, "The system's out-of-memory killer ended a process.")
+    free = min(run.runtime.ram_free or run.ram_limit, run.runtime.ram)
+    if lost and attempt.peak_ram >= _NEARLY_FULL * free:
+        seen = f"RAM use had reached {units.size(attempt.peak_ram)} of the {units.size(free)} that was free."
+        return _recast(found, rules.HOST_OOM, seen)
+    if sigkill:  # a shell says "Killed" whoever sent the signal
+        return _recast(found, rules.KILLED, f"RAM use peaked at {units.size(attempt.peak_ram)} of {units.size(free)}.")
+    shm_full = evidence.shm_free is not None and evidence.shm_free < min(_SHM_EXHAUSTED, run.runtime.shm_free)
+    if shm_full and (lost or number == 7 or (found.cause == Cause.DISK_FULL and run.runtime.disk_free > units.GB)):
+        return _recast(found, rules.SHM_FULL, "/dev/shm was full.")
+    if found.summary == rules.CUDA_LIBRARY.summary and _gpu_was_full(run):
+        return _recast(found, rules.GPU_OOM, "The GPU's memory was nearly full.")
+    return found
+
+
+def _gpu_was_full(run: Run) -> bool:
+    samples = run.attempts[-1].curve.samples[-3:]
+    levels = (zip(sample.gpu_memory, run.runtime.gpus, strict=False) for sample in samples)
+    return any(used >= 0.97 * gpu.total for level in levels for used, gpu in level)
+
+
+def _recast(found: Diagnosis, rule: rules.Rule, seen: str) -> Diagnosis:
+    return replace(found, cause=rule.cause, summary=rule.summary, advice=rule.advice, evidence=(*found.evidence, seen))
+
+
+def _with_darknet(found: Diagnosis, evidence: Evidence) -> Diagnosis:
+    if found.cause not in (Cause.NATIVE_CRASH, Cause.UNKNOWN, Cause.USER_ERROR, Cause.DIVERGED):
+        return found
+    if problems := darknet.problems(evidence):
+        advice = ("Correct these files and run it again. A smaller batch will not help.",)
+        cause = Cause.USER_ERROR if found.cause == Cause.UNKNOWN else found.cause
+        return replace(found, cause=cause, evidence=(*problems, *found.evidence[:1]), advice=advice)
+    return found
+
+
+def _with_stacks(found: Diagnosis, evidence: Evidence) -> Diagnosis:
+    if found.cause in (Cause.INTERRUPTED, Cause.UNDERSIZED) or not evidence.stacks:
+        return causes.located(found, evidence.errors[0].frames) if evidence.errors and not found.where else found
+    # A cell that waits for a script says less than the script does.
+    order = ("worker", "script", "cell") if found.in_worker else ("script", "cell", "worker")
+    ranked = sorted(evidence.stacks, key=lambda stack: (order.index(stack.role), not stack.current))
+    telling = next((stack for stack in ranked if stacks.users_line(stacks.own_frames(stack))), None)
+    if telling and (not found.where or (found.in_worker and telling.role == "worker")):
+        found = causes.located(found, stacks.own_frames(telling))
+    if found.cause in (Cause.STALLED, Cause.NATIVE_CRASH, Cause.TIMED_OUT):
+        found = replace(found, stacks=stacks.useful([telling, *ranked] if telling else ranked))
+    return found
+
+
+def _with_leak(found: Diagnosis, evidence: Evidence, attempt: Attempt) -> Diagnosis:
+    if found.cause == Cause.HOST_OOM:
+        growth, peak, memory = trend.ram_growth(attempt), attempt.peak_ram - attempt.base_ram, "RAM use"
+    elif found.cause == Cause.GPU_OOM:
+        growth, peak, memory = trend.gpu_growth(attempt), attempt.peak_gpu, "GPU memory"
+    else:
+        return found
+    # A slow leak beside a batch that is too large is not what ended the attempt, and fewer workers cure theirs.
+    if not growth or growth.total < 0.4 * peak or (found.requested or 0) > growth.total:
+        return found
+    if found.cause == Cause.HOST_OOM and evidence.worker_ram > growth.total / 2:
+        return found
+    return replace(
+        found,
+        summary=f"{found.summary} through a leak",
+        evidence=(*found.evidence, f"{memory} {growth}."),
+        advice=(trend.leak_advice(evidence.growing), "A smaller batch would only put the failure off."),
+        curable=False,
+    )

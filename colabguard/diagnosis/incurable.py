@@ -1,0 +1,93 @@
+"""What to do about a memory failure that no size cured."""
+
+from __future__ import annotations
+
+import re
+
+from colabguard import units
+from colabguard.diagnosis import trend
+from colabguard.records import Cause, Diagnosis
+from colabguard.run import Evidence, Run
+
+_LOADS_MODEL = re.compile(r"from_pretrained|load_model|load_state_dict|\bmodel\b.{0,80}\.(?:to|cuda)\(|\bnn\.[A-Z]")
+_LOADS_DATA = re.compile(
+    r"read_(?:csv|parquet|json|pickle|table)|\b(?:np|numpy|pickle|json)\.load|loadtxt|imread|Image\.open|\.read(?:lines)?\("
+    r"|\b(?:np|numpy|torch|pd)\.(?:array|asarray|stack|vstack|cat|concat|concatenate)\(|\.astype\(|toarray\("
+    r"|from_tensor_slices|\.cache\(|to_pandas\("
+)
+
+
+def give_up_advice(run: Run, evidence: Evidence) -> tuple[str, ...]:
+    """The likeliest reasons why the memory that the last attempt needed did not shrink, each with its remedy."""
+    attempt = run.attempts[-1]
+    found = attempt.diagnosis
+    if not found or not found.cause.is_memory:
+        return ()
+    if found.cause == Cause.SHM_FULL:
+        return ("Something other than loader workers fills /dev/shm. Delete what is left there, or make it larger.",)
+    if not found.curable:
+        return ()  # its diagnosis has the remedy
+    advice = [*_held_by_others(run, evidence)] if found.cause == Cause.GPU_OOM else []
+    if evidence.eval_with_grad:
+        advice.append("The model was in eval mode with gradients on. Put evaluation under `with torch.no_grad():`.")
+    if evidence.growing:
+        advice.append(trend.leak_advice(evidence.growing))
+    if not advice:
+        advice.append(_what_is_large(found, attempt.steps))
+    return (*advice, *_more_room(run, found))
+
+
+def _held_by_others(run: Run, evidence: Evidence) -> list[str]:
+    notable = 0.1 * max((gpu.total for gpu in run.runtime.gpus), default=5 * units.GB)
+    kernel, others = evidence.gpu_held_by_kernel, sum(evidence.gpu_held_before) - evidence.gpu_held_by_kernel
+    advice = []
+    if kernel > notable:
+        advice.append(
+            f"The notebook's kernel holds {units.size(kernel)} of GPU memory. Delete the models and tensors that you"
+            " no longer need, or restart the runtime."
+        )
+    if others > notable:
+        advice.append(
+            f"{units.size(others)} of GPU memory was in use before the cell began. `!nvidia-smi` shows by what."
+        )
+    return advice
+
+
+def _what_is_large(found: Diagnosis, steps: int) -> str:
+    line = found.where.text if found.where else ""
+    if _LOADS_MODEL.search(line):
+        return "The model itself is too large. Load it in half precision or quantised, or choose a smaller one."
+    if re.search(r"(?:optim|opt)\w{0,10}\.step\(", line):
+        return "The optimizer's state does not fit beside the model. Train fewer parameters (LoRA), or use SGD."
+    if _LOADS_DATA.search(line) and not steps:
+        return (
+            "The dataset is loaded whole. Read it in parts (a Dataset that opens one sample at a time, chunksize=,"
+            " mmap_mode='r'), or keep it in a smaller type such as uint8."
+        )
+    return (
+        "No batch size or worker count made this fit. Look for a dataset that is loaded whole, or a model or input"
+        " that is too large. If the batch size has an unusual name, give it with --batch NAME."
+    )
+
+
+def _more_room(run: Run, found: Diagnosis) -> list[str]:
+    from colabguard.runtime.tiers import smallest_tier
+
+    attempt = run.attempts[-1]
+    if found.cause == Cause.GPU_OOM:
+        have = max((gpu.total for gpu in run.runtime.gpus), default=found.capacity or 0)
+        need = (found.held or 0) + (found.requested or 0)
+        if not have or (found.held is not None and need < 0.8 * have):
+            return []  # it would fit this GPU if it had it to itself
+        tier = smallest_tier(gpu=max(need, round(1.1 * have)))
+    else:
+        have, need = run.runtime.ram, max(attempt.peak_ram, found.requested or 0)
+        if need < 0.8 * run.runtime.ram_free and run.ram_limit < 0.8 * run.runtime.ram_free:
+            return [f"This runtime has {units.size(run.runtime.ram_free)} free, so you could raise --ram-limit."]
+        tier = smallest_tier(ram=max(need, round(1.2 * have)))
+    needs = f"It needs at least {units.size(need)}." if need else "It needs more memory."
+    return [
+        f"{needs} The smallest runtime that may hold it is {tier}."
+        if tier
+        else f"{needs} No Colab runtime is large enough."
+    ]

@@ -1,0 +1,121 @@
+"""Python stacks as faulthandler writes them, and the part of them that is worth showing."""
+
+from __future__ import annotations
+
+import dataclasses
+import linecache
+import re
+from collections.abc import Iterable, Sequence
+from typing import Literal
+
+from colabguard import places
+from colabguard.knobs.names import phase_of
+from colabguard.records import Frame, Phase, Stack
+
+MAX_FRAMES = 12
+MAX_STACKS = 8
+
+_THREAD = re.compile(r"(Current thread|Thread|Stack) (0x[0-9a-f]{1,16} )?.{0,80}\(most recent call first\):")
+_FRAME = re.compile(r'  File "(.{1,600})", line (\d{1,9}|\?\?\?) in (.{1,600})')
+_ESCAPED = re.compile(r"\\(?:x([0-9a-f]{2})|u([0-9a-f]{4})|U(000[0-9a-f]{5}))")
+
+
+def parse(text: str, pid: int, role: Literal["cell", "script", "worker"]) -> list[Stack]:
+    """Every thread of the last dump in the text, the one that crashed or else the main one first."""
+    threads, crashed = _last_dump(text.splitlines())
+    stacks = [tuple(map(_with_text, reversed(frames))) for _, frames in threads]
+    if not stacks:
+        return []
+    # A requested dump marks whichever thread took the signal. The main thread is the oldest, and is written last.
+    marked = [index for index, (label, _) in enumerate(threads) if label != "Thread"]
+    chosen = marked[0] if crashed and marked else len(stacks) - 1
+    found = [Stack(pid, role, frames, index == chosen) for index, frames in enumerate(stacks) if frames]
+    return sorted(found, key=lambda stack: not stack.current)
+
+
+def crash_frames(lines: Sequence[str]) -> tuple[Frame, ...]:
+    """The stack of a crash in a log. It may be another machine's, so no file is opened for its text."""
+    threads, crashed = _last_dump(lines)
+    marked = [frames for label, frames in threads if label != "Thread"] or [frames for _, frames in threads[-1:]]
+    return tuple(reversed(marked[0])) if crashed and marked else ()
+
+
+def users_line(frames: Sequence[Frame]) -> Frame | None:
+    return next((frame for frame in reversed(frames) if is_users(frame)), None)
+
+
+def is_users(frame: Frame) -> bool:
+    """As places.is_users, and right also for a log from a machine whose Python lives elsewhere."""
+    foreign = re.search(r"[/\\]lib[/\\]python3[.\d]{0,4}[/\\]|\.(pyx|pxi|pxd)$", frame.file)
+    return not foreign and places.is_users(frame.file)
+
+
+def phase(frames: Sequence[Frame]) -> Phase | None:
+    """What the innermost telling frame says. A name for both, such as train_and_evaluate, says nothing."""
+    for frame in reversed(frames):
+        if frame.function in ("backward", "_engine_run_backward") or ".backward(" in frame.text:
+            return "train"
+        named = {phase_of(word) for word in frame.function.split("_")} - {None}
+        if named == {"eval"} and not frame.function.lstrip("_").startswith(("test_", "validate_", "infer_")):
+            return "eval"
+        if frame.function in ("test_step", "test_loop", "test_model", "test_epoch", "validate_epoch"):
+            return "eval"
+        # A function called train() often evaluates too, so only the name of a single step is proof of training.
+        if named == {"train"} and "step" in frame.function:
+            return "train"
+    return None
+
+
+def useful(stacks: Iterable[Stack]) -> tuple[Stack, ...]:
+    """Without our own frames, libraries' idle threads and workers that all stand at the same line."""
+    kept: dict[tuple[object, ...], Stack] = {}
+    for stack in stacks:
+        frames = _trimmed(stack.frames)
+        if frames and (stack.current or users_line(frames)):
+            kept.setdefault((stack.role, frames), dataclasses.replace(stack, frames=frames))
+    return tuple(kept.values())[:MAX_STACKS]
+
+
+def own_frames(stack: Stack) -> tuple[Frame, ...]:
+    """A forked worker's stack begins with its parent's frames, which say nothing of the worker."""
+    starts = [index for index, frame in enumerate(stack.frames) if frame.function == "_worker_loop"]
+    return stack.frames[starts[-1] :] if starts else stack.frames
+
+
+def _trimmed(frames: tuple[Frame, ...]) -> tuple[Frame, ...]:
+    frames = own_frames(Stack(0, "cell", frames))
+    frames = tuple(frame for frame in frames if not frame.file.startswith(places.PACKAGE))
+    users = [index for index, frame in enumerate(frames) if is_users(frame)]
+    if not users:
+        return frames[-4:]
+    # The user's frames, the call that leaves them, and where that call ended up.
+    wanted = {*users[4 - MAX_FRAMES :], *range(users[-1], len(frames))[:2], *range(users[-1], len(frames))[-3:]}
+    return tuple(frames[index] for index in sorted(wanted))
+
+
+def _last_dump(lines: Sequence[str]) -> tuple[list[tuple[str, list[Frame]]], bool]:
+    threads: list[tuple[str, list[Frame]]] = []
+    crashed = False
+    previous = ""
+    for line in lines:
+        if "Fatal Python error: " in line:
+            threads, crashed = [], True
+        elif header := _THREAD.match(line):
+            # The threads of one dump are set apart by a blank line; the next dump follows without one.
+            if threads and previous.strip():
+                threads, crashed = [], False
+            threads.append((header[1], []))
+        elif threads and (frame := _FRAME.match(line)):
+            number = int(frame[2]) if frame[2].isdigit() else 0
+            threads[-1][1].append(Frame(_unescaped(frame[1]), number, _unescaped(frame[3])))
+        previous = line
+    return threads, crashed
+
+
+def _unescaped(text: str) -> str:
+    return _ESCAPED.sub(lambda match: chr(int(match[1] or match[2] or match[3], 16)), text)
+
+
+def _with_text(frame: Frame) -> Frame:
+    linecache.checkcache(frame.file)  # the user may have edited the script since an earlier run
+    return dataclasses.replace(frame, text=linecache.getline(frame.file, frame.line).strip()[:300])

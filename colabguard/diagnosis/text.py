@@ -1,0 +1,64 @@
+"""A log from anywhere, as plain lines of bounded number and length."""
+
+from __future__ import annotations
+
+import codecs
+import re
+
+TAIL = 4_000_000  # characters; what ended a run is at the end of its log
+MAX_LINES = 5000
+MAX_LINE = 2000
+
+_ESCAPE = re.compile(r"\x1b(?:\[[0-?]{0,40}[ -/]?[@-~]|\][^\x07\x1b\n]{0,500}(?:\x07|\x1b\\)|[(][A-Z]|[=>78])")
+_CONTROL = re.compile(r"[\x00-\x07\x0b\x0c\x0e-\x1f\x7f\ufeff]")
+_BREAK = re.compile(r"[\r\x08]+\n?|\n")
+# What torchrun, Ray and CI services put before every line.
+_PREFIX = re.compile(r"\[rank\d{1,5}\]: ?|\(\w{1,40} pid=\d{1,9}\) |\d{4}-\d\d-\d\dT[\d:.]{8,20}Z ")
+
+
+def decode(data: bytes) -> str:
+    """PowerShell and Notepad write UTF-16, and a piece cut from such a file has no byte order mark."""
+    if data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)):
+        return data.decode("utf-16", "replace")
+    even, odd, pairs = data[:2000:2].count(0), data[1:2000:2].count(0), len(data[:2000]) // 2
+    if abs(even - odd) > pairs / 2:
+        return data.decode("utf-16-le" if odd > even else "utf-16-be", "replace")
+    return data.decode("utf-8-sig", "replace")
+
+
+def split(text: str) -> list[str]:
+    """Lines without colour. Each redraw of a progress bar counts as a line, so nothing is drawn over."""
+    text = _CONTROL.sub("", _ESCAPE.sub("", text))
+    return [_plain(line) for line in _BREAK.split(text)[-MAX_LINES:]]
+
+
+def lines(log: str | bytes) -> list[str]:
+    """The last lines of a log."""
+    return split((log if isinstance(log, str) else decode(bytes(log)))[-TAIL:].rstrip())
+
+
+def shorten(line: str, limit: int = 400) -> str:
+    line = line.strip()
+    return line if len(line) <= limit else line[: limit - 3] + "..."
+
+
+def contains(line: str, phrase: str) -> bool:
+    """Whether the phrase is in the line. `*` stands for any text, and a leading `^` for the start of the line."""
+    first, *rest = phrase.split("*")
+    if first.startswith("^"):
+        first = first[1:]
+        at = 0 if line.startswith(first) else -1
+    else:
+        at = line.find(first)
+    for part in rest:
+        if at < 0:
+            break
+        at, first = line.find(part, at + len(first)), part
+    return at >= 0
+
+
+def _plain(line: str) -> str:
+    if len(line) > MAX_LINE:
+        line = f"{line[: MAX_LINE // 2]} ... {line[-MAX_LINE // 2 :]}"
+    prefix = _PREFIX.match(line)
+    return (line[prefix.end() :] if prefix else line).rstrip()

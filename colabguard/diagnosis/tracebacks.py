@@ -1,0 +1,138 @@
+"""Python's and IPython's tracebacks, read back from text."""
+
+from __future__ import annotations
+
+import builtins
+import dataclasses
+import re
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from colabguard.diagnosis import progress
+from colabguard.records import Error, Frame
+
+_HEADER = "Traceback (most recent call last)"
+_LINKS = ("During handling of the above exception", "The above exception was the direct cause")
+_SURVIVED = ("Exception ignored", "Exception in thread", "--- Logging error ---", "Error in atexit")
+_MESSAGE_LINES = 300
+
+_FRAMES = (
+    re.compile(r'\s{1,8}File "(?P<file>.{1,600}?)", line (?P<line>\d{1,9})(?:, in (?P<function>\S{1,200}))?'),
+    re.compile(r"File (?P<file>\S.{0,600}?):(?P<line>\d{1,9})(?:, in (?P<function>[^\s(]{1,200}))?"),
+    re.compile(r"\s{0,2}Cell (?P<file>In ?\[\d{1,9}\]), line (?P<line>\d{1,9})(?:, in (?P<function>[^\s(]{1,200}))?"),
+    re.compile(r"(?P<file><ipython-input-[\w-]{1,40}>|[/~]\S{1,600}\.py) in (?P<function>[^(]{1,200})"),
+)
+_ARROW = re.compile(r"-{0,6}> {1,4}(\d{1,9}) (.*)")
+_RAISED = re.compile(r"((?:[\w<>]{1,80}\.){0,12}[A-Za-z_]\w{0,80})(?::(?: (.*))?)?$")
+_NAMED_AS_ERROR = re.compile(r"\w(?:Error|Exception)$|^KeyboardInterrupt$")
+
+
+@dataclass(frozen=True)
+class Raised:
+    """A chain of exceptions in a log."""
+
+    errors: tuple[Error, ...]  # the outermost first
+    line: int  # the index of the line that names the outermost
+    survived: bool = False  # Python prints it and carries on: a destructor's, a thread's
+
+
+def parse(lines: Sequence[str]) -> list[Raised]:
+    """Every chain, in the order of the log. An exception's last line counts even without its traceback."""
+    found: list[Raised] = []
+    frames: list[Frame] = []
+    inside = linked = survived = False
+    index = 0
+    while index < len(lines):
+        line = lines[index]
+        if line.startswith(_LINKS):
+            linked = True
+        elif line.startswith(_SURVIVED):
+            survived = True
+        elif _HEADER in line:
+            inside, frames = True, []
+        elif frame := _frame(line):
+            frames.append(frame)
+        elif raised := _raised(line, inside):
+            end = _message_end(lines, index)
+            message = "\n".join([raised[2] or "", *lines[index + 1 : end]]).strip()
+            errors: tuple[Error, ...] = (Error(_types(raised[1]), message, tuple(frames)),)
+            if linked and found:
+                survived |= found[-1].survived
+                errors += found.pop().errors[:20]
+            found.append(Raised(errors, index, survived))
+            frames, inside, linked, survived, index = [], False, False, False, end - 1
+        elif frames:
+            frames[-1] = _with_source(frames[-1], line)
+        index += 1
+    return found
+
+
+def from_worker(error: Error) -> tuple[Error, ...]:
+    """What a loader's worker raised: PyTorch raises it again with the worker's traceback as its message."""
+    _, marker, rest = error.message.partition("Original " + _HEADER)
+    chains = parse([_HEADER, *rest.splitlines()[1:]]) if marker else []
+    if not chains:
+        return ()
+    first, *others = chains[-1].errors
+    return (Error((*first.types[:1], *error.types), first.message, error.frames + first.frames), *others)
+
+
+def without_source(lines: Sequence[str]) -> list[str]:
+    """Blanks the frames of tracebacks: a line of code that mentions memory is no report about memory."""
+    kept, in_frame = [], False
+    for line in lines:
+        in_frame = bool(_frame(line)) or (in_frame and (line.startswith("   ") or bool(_ARROW.match(line))))
+        kept.append("" if in_frame or line.startswith("│") else line)
+    return kept
+
+
+def _frame(line: str) -> Frame | None:
+    for pattern in _FRAMES:
+        if match := pattern.match(line):
+            file = match["file"]
+            if file.startswith("In"):
+                file = f"<ipython-input-{file.strip('In []')}>"
+            return Frame(file, int(match.groupdict().get("line") or 0), match["function"] or "<module>")
+    return None
+
+
+def _with_source(frame: Frame, line: str) -> Frame:
+    if arrow := _ARROW.match(line):
+        return dataclasses.replace(frame, line=int(arrow[1]), text=arrow[2].strip()[:300])
+    if not frame.text and line.startswith("    ") and not line.lstrip()[:1].isdigit():
+        return dataclasses.replace(frame, text=line.strip()[:300])
+    return frame
+
+
+def _raised(line: str, inside: bool) -> re.Match[str] | None:
+    match = _RAISED.match(line)
+    return match if match and (inside or _NAMED_AS_ERROR.search(match[1])) else None
+
+
+def _message_end(lines: Sequence[str], start: int) -> int:
+    """Nothing marks the end of a message, so it runs until something else clearly begins."""
+    limit = min(start + _MESSAGE_LINES, len(lines))
+    quoting = False
+    for index in range(start + 1, limit):
+        line = lines[index]
+        if line.startswith("Original " + _HEADER):
+            quoting = True
+        elif quoting:
+            following = lines[index + 1 : index + 3]
+            quoting = not _raised(line, True) or any(later.startswith(_LINKS) for later in following)
+        elif _HEADER in line or line.startswith(_LINKS + _SURVIVED) or _raised(line, False) or is_progress(line):
+            return index
+    return limit
+
+
+def is_progress(line: str) -> bool:
+    found = progress.read(line)
+    return len(found) > 1 or "loss" in found or (bool(found) and line.lower().startswith(("epoch", "step", "iter")))
+
+
+def _types(dotted: str) -> tuple[str, ...]:
+    name = dotted.rpartition(".")[2]
+    known = getattr(builtins, name, None)
+    if isinstance(known, type) and issubclass(known, BaseException):
+        return tuple(base.__name__ for base in known.__mro__[:-1])
+    return (name, "Exception")
