@@ -7,15 +7,19 @@ import re
 from colabguard.records import Kind, Phase
 
 _WORD = re.compile(r"[A-Z]+(?![a-z])|[A-Z]?[a-z]+")
-_EVAL = {"val", "valid", "validation", "validate", "eval", "evaluate", "evaluation", "test", "testing", "dev"}
-_EVAL |= {"predict", "prediction", "infer", "inference"}
+_EVAL = {"val", "valid", "validation", "validate", "eval", "evaluate", "evaluation", "evaluator", "test", "testing"}
+_EVAL |= {"dev", "predict", "prediction", "infer", "inference"}
 _TRAIN = {"train", "training", "fit"}
-_FILLER = {"per", "device", "gpu", "mini", "micro", "default", "data", "loader", "dataloader"}
+_FILLER = {"mini", "micro", "default", "data", "loader", "dataloader", "loading", "global", "local"}
+_IGNORED = _EVAL | _TRAIN | _FILLER
+_PER_DEVICE = re.compile(r"\b(?:per )?(?:device|gpu|card|replica|core|rank|tpu)\b")
+_SAMPLES_PER = re.compile(r"(?:samples|images|imgs|ims) per (?:gpu|device|batch)")
 _KINDS: dict[str, Kind] = {
-    **dict.fromkeys(["batchsize", "batch", "bs", "bsz", "batchsz", "minibatchsize", "imsbatch", "samples"], "batch"),
-    **dict.fromkeys(["numworkers", "workers", "nworkers", "numworker"], "workers"),
+    **dict.fromkeys(["batchsize", "batch", "bs", "bsz", "bsize", "batchsz", "minibatch", "minibatchsize"], "batch"),
+    **dict.fromkeys(["numworkers", "workers", "nworkers", "nbworkers", "numworker", "workernum"], "workers"),
     **dict.fromkeys(["prefetchfactor", "prefetch"], "prefetch"),
 }
+_SHORT = re.compile(r"b(?<![a-z]b)(?:s|sz|_?size)(?![a-z])")
 
 
 def words(text: str) -> list[str]:
@@ -24,13 +28,10 @@ def words(text: str) -> list[str]:
 
 def kind_of(name: str, batch_name: str | None = None) -> Kind | None:
     """What a variable, flag or key of this name sizes. `batch_name` is the user's --batch."""
-    if batch_name and name.lstrip("-").replace("-", "_") == batch_name.lstrip("-").replace("-", "_").split(".")[-1]:
+    if batch_name and _plain(name) == _plain(batch_name):
         return "batch"
-    parts = words(name)
-    core = "".join(word for word in parts if word not in _EVAL | _TRAIN | _FILLER)
-    if core == "samples" and "per" not in parts:
-        return None
-    kind = _KINDS.get(core)
+    phrase = " ".join(word for word in words(name) if word not in _IGNORED)
+    kind = "batch" if _SAMPLES_PER.fullmatch(phrase) else _KINDS.get(_PER_DEVICE.sub("", phrase).replace(" ", ""))
     return None if batch_name and kind == "batch" else kind
 
 
@@ -38,8 +39,22 @@ def phase_of(*context: str) -> Phase | None:
     """The phase that the nearest label names. Give the name first, then what encloses it."""
     for text in context:
         for word in words(text):
-            if word.removesuffix("loader").removesuffix("set") in _EVAL:
+            stem = word.removesuffix("loader").removesuffix("set").removesuffix("data")
+            if stem in _EVAL:
                 return "eval"
-            if word.removesuffix("loader").removesuffix("set") in _TRAIN:
+            if stem in _TRAIN:
                 return "train"
     return None
+
+
+def mentions_size(text: str, batch_name: str | None = None) -> bool:
+    """A quick test that spares most files the parser. False only where no name in the text is a size."""
+    text = text.lower()
+    marks = ["batch", "worker", "prefetch", "per_gpu", "pergpu", "per-gpu", "per_device", "_bs"]
+    marks += [_plain(batch_name).split("_")[0].lower()] if batch_name else []
+    return any(mark in text for mark in marks) or bool(_SHORT.search(text))
+
+
+def _plain(name: str) -> str:
+    """The last part of `cfg.size`, `cfg["size"]` or `--size`."""
+    return "".join(re.findall(r"\w+", name.replace("-", "_"))[-1:]).strip("_")

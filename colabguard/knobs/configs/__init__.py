@@ -1,0 +1,67 @@
+"""Sizes in config files: YAML, JSON, TOML, INI, Python, protobuf text and darknet's .cfg."""
+
+from __future__ import annotations
+
+import os
+import re
+from collections.abc import Iterator
+from typing import TYPE_CHECKING
+
+from colabguard.knobs.configs import darknet
+from colabguard.knobs.configs.copies import write_copy
+from colabguard.knobs.configs.document import LARGEST, Document, is_config, load, size_of
+from colabguard.knobs.configs.formats import Setting
+from colabguard.knobs.fitting import fit, is_copy, knob_at
+from colabguard.knobs.names import phase_of
+from colabguard.places import describe
+from colabguard.records import Knob, Origin
+
+if TYPE_CHECKING:
+    from colabguard.worker.probe import Probe
+
+__all__ = ["LARGEST", "fit_copy", "fit_document", "is_config", "knobs_in", "read"]
+
+_NAMED_AS_CONFIG = re.compile(r"conf|cfg|param|setting|option|hyp|args", re.IGNORECASE)
+
+
+def read(path: str, probe: Probe) -> Document | None:
+    """The user's config file, if it may hold a size."""
+    path = os.path.abspath(path)
+    if (size_of(path) or 0) > LARGEST:
+        # Large JSON is nearly always a dataset, which deserves no remark.
+        if not path.lower().endswith(".json") or _NAMED_AS_CONFIG.search(os.path.basename(path)):
+            probe.note(f"{describe(path)} is over {LARGEST // 10**6} MB, so it was not searched for sizes.")
+        return None
+    document = load(path, probe.plan.batch_name)
+    return document if document and not is_copy(path, probe) else None
+
+
+def knobs_in(document: Document, probe: Probe) -> Iterator[tuple[Setting, Knob]]:
+    for setting in document.settings:
+        keys = setting.keys
+        if len(keys) > 1 and keys[-1].isalpha() and len(keys[-1]) <= 10 and phase_of(keys[-1]):
+            keys = (*keys[:-2], keys[-1], keys[-2])  # batch_size: {train: 64, val: 128}
+        if knob_at(keys, setting.value, "", "", Origin.CONFIG, probe):  # the line is counted only for a size
+            name, place = ".".join(setting.keys), document.place(setting)
+            if knob := knob_at(keys, setting.value, name, place, Origin.CONFIG, probe):
+                yield setting, knob
+
+
+def fit_document(document: Document, probe: Probe) -> bytes | None:
+    """Report a file's sizes. Returns its content with the lower ones, or None if none is lower."""
+    if darknet.is_darknet(document):
+        edits = darknet.edits(document, probe)
+    else:
+        fitted = ((setting, fit(knob, probe)) for setting, knob in knobs_in(document, probe))
+        edits = {(setting.start, setting.end): str(value) for setting, value in fitted if value != setting.value}
+    return document.edited(edits) if edits else None
+
+
+def fit_copy(document: Document, probe: Probe, *, neighbours: bool = False) -> str | None:
+    """Report a file's sizes. Returns the path of a copy with the lower ones, or None if none is lower."""
+    data = fit_document(document, probe)
+    try:
+        return None if data is None else write_copy(document.path, data, probe.folder, neighbours=neighbours)
+    except OSError as error:
+        probe.note(f"{describe(document.path)} is used unchanged, because no copy of it could be made: {error}.")
+        return None

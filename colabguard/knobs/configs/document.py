@@ -1,0 +1,98 @@
+"""A config file in memory, which comes out again byte for byte but for the numbers that were changed."""
+
+from __future__ import annotations
+
+import codecs
+import os
+import re
+import stat
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass
+
+from colabguard.knobs.configs import formats
+from colabguard.knobs.configs.formats import Setting
+from colabguard.knobs.names import kind_of, mentions_size
+from colabguard.places import describe
+
+LARGEST = 1_000_000  # bytes
+
+_YAML = (".yaml", ".yml")
+_BRACES = (".json", ".jsonc", ".json5", ".jsonnet", ".pbtxt", ".prototxt", ".textproto", ".txtpb")
+_SECTIONS = (".toml", ".ini", ".gin")
+_ANY = (".cfg", ".conf", ".config")  # only the content tells
+SUFFIXES = (*_YAML, *_BRACES, *_SECTIONS, *_ANY, ".py")
+_MARKS = {codecs.BOM_UTF8: "utf-8", codecs.BOM_UTF16_LE: "utf-16-le", codecs.BOM_UTF16_BE: "utf-16-be"}
+
+
+@dataclass(frozen=True)
+class Document:
+    path: str
+    mark: bytes
+    text: str
+    settings: tuple[Setting, ...]
+
+    def place(self, setting: Setting) -> str:
+        return describe(self.path, len(re.findall(r"\r\n|\r|\n", self.text[: setting.start])) + 1)
+
+    def edited(self, edits: Mapping[tuple[int, int], str]) -> bytes:
+        text = self.text
+        for (start, end), new in sorted(edits.items(), reverse=True):
+            text = text[:start] + new + text[end:]
+        return self.mark + text.encode(_MARKS.get(self.mark, "utf-8"), "surrogateescape")
+
+    def sizes(self, batch_name: str | None) -> dict[str, Setting]:
+        """The settings that are sizes, by their dotted keys."""
+        return {".".join(each.keys): each for each in self.settings if kind_of(each.keys[-1], batch_name)}
+
+
+def is_config(path: str) -> bool:
+    return path.lower().endswith(SUFFIXES)
+
+
+def size_of(path: str) -> int | None:
+    """None for anything but a plain file: reading a pipe would take the data from its reader."""
+    try:
+        status = os.stat(path)
+    except (OSError, ValueError):
+        return None
+    return status.st_size if stat.S_ISREG(status.st_mode) else None
+
+
+def contents(path: str) -> bytes | None:
+    """A plain file of at most LARGEST bytes, read past our own hook on open()."""
+    size = size_of(path)
+    if size is None or size > LARGEST:
+        return None
+    try:
+        file = os.open(path, os.O_RDONLY)
+        try:
+            return b"".join(iter(lambda: os.read(file, LARGEST), b""))
+        finally:
+            os.close(file)
+    except OSError:
+        return None
+
+
+def load(path: str, batch_name: str | None = None) -> Document | None:
+    """None for a file that cannot be read or names no size."""
+    data = contents(path) or b""
+    mark = next((mark for mark in _MARKS if data.startswith(mark)), b"")
+    try:
+        text = data[len(mark) :].decode(_MARKS.get(mark, "utf-8"), "surrogateescape")
+        if not mentions_size(text, batch_name):
+            return None
+        return Document(path, mark, text, tuple(_scan(path.lower(), text, batch_name)))
+    except (UnicodeError, RecursionError):
+        return None
+
+
+def _scan(path: str, text: str, batch_name: str | None) -> Iterable[Setting]:
+    if path.endswith(".py"):
+        return formats.python(text, batch_name)
+    if path.endswith(_ANY) and not re.search(r"(?:^|[\r\n])[ \t]*\[[^\]\r\n]+\][ \t]*[\r\n#;]", text):
+        if re.search(r"(?:^|[\r\n])[ \t]*(?:\w+[ \t]*:?[ \t]*)?\{", text):
+            return formats.braces(text)
+        return list(formats.yaml(text)) or formats.sections(text)
+    if path.endswith(_YAML):
+        return formats.yaml(text)
+    return formats.braces(text) if path.endswith(_BRACES) else formats.sections(text)

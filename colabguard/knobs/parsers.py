@@ -1,0 +1,86 @@
+"""Sizes that argparse, absl and click return. This reaches defaults, and flags of any spelling."""
+
+from __future__ import annotations
+
+import functools
+import sys
+from collections.abc import Callable
+from typing import TYPE_CHECKING, Any
+
+from colabguard.knobs.fitting import fit_once, knob_at
+from colabguard.knobs.flags import COMMAND_LINE
+from colabguard.knobs.names import kind_of
+from colabguard.places import describe, users_frame
+from colabguard.records import Origin
+
+if TYPE_CHECKING:
+    from colabguard.worker.probe import Probe
+
+
+def watch_parsers(probe: Probe) -> None:
+    probe.when_imported("argparse", functools.partial(_argparse, probe))
+    probe.when_imported("absl.flags", functools.partial(_absl, probe))
+    probe.when_imported("click", functools.partial(_click, probe))
+
+
+def _fit(probe: Probe, key: str, flags: list[str], value: Any, declared: str = "") -> Any:
+    """`declared` is where the default is written. Elsewhere a flag on the command line is the edit to make."""
+    given = next((flag for flag in flags if flag in {word.partition("=")[0] for word in sys.argv}), None)
+    name = given or max(flags, key=len, default=key)
+    key = key if kind_of(key, probe.plan.batch_name) else max(flags, key=len, default=key)
+    number = int(value) if type(value) is str and value.isdecimal() and len(value) < 10 else value
+    place = declared if declared and not given else COMMAND_LINE
+    knob = knob_at(key.split("."), number, name, place, Origin.FLAG, probe)
+    if knob is None or (new := fit_once(knob, probe)) == number:
+        return value
+    return type(value)(new)
+
+
+def _argparse(probe: Probe, argparse: Any) -> None:
+    places: dict[str, str] = {}
+
+    def adding(original: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+        __tracebackhide__ = True
+        action = original(*args, **kwargs)
+        if type(getattr(action, "default", None)) in (int, str) and (frame := users_frame()):
+            places[action.dest] = describe(frame.f_code.co_filename, frame.f_lineno)
+        return action
+
+    def parsing(original: Callable[..., Any], parser: Any, /, *args: Any, **kwargs: Any) -> Any:
+        __tracebackhide__ = True
+        result = original(parser, *args, **kwargs)
+        namespace = result[0]
+        for action in parser._actions:
+            value = getattr(namespace, "__dict__", {}).get(action.dest)
+            if type(value) in (int, str):
+                new = _fit(probe, action.dest, list(action.option_strings), value, places.get(action.dest, ""))
+                if new is not value:
+                    setattr(namespace, action.dest, new)
+        return result
+
+    probe.wrap(argparse._ActionsContainer, "add_argument", adding)
+    probe.wrap(argparse.ArgumentParser, "parse_known_args", parsing)
+
+
+def _absl(probe: Probe, flags: Any) -> None:
+    def parsing(original: Callable[..., Any], values: Any, /, *args: Any, **kwargs: Any) -> Any:
+        __tracebackhide__ = True
+        rest = original(values, *args, **kwargs)
+        for name in [name for name in values if kind_of(name, probe.plan.batch_name)]:
+            value = values[name].value
+            if (new := _fit(probe, name, [f"--{name}"], value)) is not value:
+                values[name].value = new
+        return rest
+
+    probe.wrap(flags.FlagValues, "__call__", parsing)
+
+
+def _click(probe: Probe, click: Any) -> None:
+    def invoking(original: Callable[..., Any], command: Any, ctx: Any) -> Any:
+        __tracebackhide__ = True
+        for parameter in command.params:
+            if parameter.name in ctx.params:
+                ctx.params[parameter.name] = _fit(probe, parameter.name, parameter.opts, ctx.params[parameter.name])
+        return original(command, ctx)
+
+    probe.wrap(click.Command, "invoke", invoking)
