@@ -8,7 +8,9 @@ KERNEL_CALLS: dict[str, tuple[str, ...]] = {
     "google.colab.auth": ("authenticate_user", "authenticate_service_account"),
     "google.colab.drive": ("mount", "flush_and_unmount"),
     "google.colab.files": ("upload", "upload_file", "download", "view"),
-    "google.colab.output": ("eval_js",),
+    "google.colab.output": ("eval_js", "clear"),
+    "google.colab.output._js": ("eval_js",),  # where it is defined, and where Colab's own widgets look it up
+    "google.colab.output._tags": ("clear",),
     "google.colab.runtime": ("unassign",),
     "google.colab.userdata": ("get",),
 }
