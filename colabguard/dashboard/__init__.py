@@ -32,6 +32,11 @@ class View(Protocol):
 
 def view(run: Run, shell: Any, plain: bool) -> View:
     """The richest view that fits. `shell` is IPython's, or None on the command line."""
+    if not plain and getattr(shell, "kernel", None) is not None:
+        from colabguard.dashboard.notebook import Notebook
+
+        return Notebook(run, shell.display_pub)
+
     from colabguard.dashboard.text import Lines, StatusLine
 
     stream = sys.stderr if shell is None else sys.stdout

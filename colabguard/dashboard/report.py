@@ -61,6 +61,10 @@ def advice(run: Run) -> tuple[str, ...]:
     return diagnosis.advice if diagnosis and run.status == Status.FAILED else ()
 
 
+def resume_rows(attempt: Attempt) -> list[Row]:
+    return [("Resumed", f"Attempt {attempt.number} went on from {attempt.resumed}.")] if attempt.resumed else []
+
+
 def change_rows(run: Run) -> list[Row]:
     rows = [("Changed", f"{_named(change)}  {change.old} -> {change.new}") for change in run.changes]
     if rows and (run.status != Status.FAILED or run.attempts[-1].steps):
@@ -97,7 +101,7 @@ def clip(text: str, limit: int = 400) -> str:
 
 
 def _attempt_rows(run: Run, attempt: Attempt) -> list[Row]:
-    rows = [("Resumed", f"Attempt {attempt.number} went on from {attempt.resumed}.")] if attempt.resumed else []
+    rows = resume_rows(attempt)
     diagnosis = attempt.diagnosis
     if not diagnosis:
         return rows

@@ -1,0 +1,56 @@
+"""The report as a card: the advice first, and the evidence folded."""
+
+from __future__ import annotations
+
+from colabguard import units
+from colabguard.dashboard import markup, report, status
+from colabguard.dashboard.markup import text
+from colabguard.dashboard.panel import tone
+from colabguard.run import Attempt, Run, Status
+
+_EVIDENCE_LINES = 12
+_EVIDENCE_CHARACTERS = 12_000
+
+
+def card(run: Run) -> str:
+    parts = [f'<div class="cg-title">{text(report.outcome(run))}</div>']
+    if advice := report.advice(run):
+        parts.append(f'<div class="cg-advice">{"".join(f"<div>{text(line)}</div>" for line in advice)}</div>')
+    failed = [attempt for attempt in run.attempts if attempt.diagnosis]
+    # The table has every attempt. Spelled out are the failure that began it and the one that ended it.
+    telling = failed[:1] + (failed[1:][-1:] if run.status != Status.SUCCEEDED else [])
+    rows = [("Cause", report.ending(attempt)) for attempt in telling]
+    rows += [row for attempt in run.attempts[-1:] for row in report.resume_rows(attempt)]
+    rows += [(label, line.replace(" -> ", " → ")) for label, line in report.change_rows(run)] + report.closing_rows(run)
+    before = ""
+    for label, line in rows:
+        parts.append(f'<div class="cg-fact"><b>{label * (label != before)}</b> <span>{text(line)}</span></div>')
+        before = label
+    if len(run.attempts) > 1:
+        head = ["Attempt", "End", "Sizes", "Steps", "Peak RAM", "Peak GPU", "Time"]
+        parts.append(markup.table(head, [_cells(attempt) for attempt in run.attempts]))
+    if evidence := "\n\n".join(filter(None, map(_evidence, failed))):
+        parts.append(f"<details><summary>Evidence</summary><pre>{text(evidence, _EVIDENCE_CHARACTERS)}</pre></details>")
+    return markup.box("".join(parts), f"cg-card {tone(run)}", markup.CARD)
+
+
+def _cells(attempt: Attempt) -> list[str]:
+    return [
+        str(attempt.number),
+        f"✕ {status.cause(attempt)}" if attempt.cause else "✓ done",
+        ", ".join(status.sizes(attempt)),
+        f"{attempt.steps:,}" if attempt.steps else "",
+        *(_unbroken(units.size(peak)) if peak else "" for peak in (attempt.peak_ram, attempt.peak_gpu)),
+        _unbroken(units.duration(attempt.seconds)),
+    ]
+
+
+def _unbroken(words: str) -> str:
+    return words.replace(" ", "\N{NO-BREAK SPACE}")
+
+
+def _evidence(attempt: Attempt) -> str:
+    if not attempt.diagnosis:
+        return ""
+    lines = [*map(report.clip, attempt.diagnosis.evidence[:_EVIDENCE_LINES]), *report.stacks(attempt.diagnosis)]
+    return "\n".join([report.ending(attempt), *lines]) if lines else ""

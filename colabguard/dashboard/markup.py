@@ -1,0 +1,90 @@
+"""What all the HTML shares: one style sheet, and the only door through which text enters."""
+
+from __future__ import annotations
+
+import html
+from collections.abc import Iterable, Sequence
+
+from colabguard.dashboard.chart import BLUE, RED
+from colabguard.dashboard.report import clip
+
+# Text takes the page's colour, and greys are translucent, so there is no theme to detect.
+# Notebooks style tables and preformatted text with long selectors; the repeated class outranks them.
+_STYLE = """
+&{--tone:BLUE;--line:#8884;box-sizing:border-box;max-width:1040px;margin:4px 0;padding:12px 16px;
+border:1px solid var(--line);border-radius:10px;container-type:inline-size;white-space:normal;
+font:13px/20px system-ui,-apple-system,"Segoe UI",Roboto,sans-serif;font-variant-numeric:tabular-nums;
+color:var(--colab-primary-text-color,var(--jp-content-font-color1,inherit));overflow-wrap:anywhere}
+&.cg-done{--tone:#2a9d55}&.cg-failed{--tone:RED}&.cg-retrying,&.cg-interrupted{--tone:#c98410}
+& b{font-weight:600}& .cg-dim{opacity:.72}
+& .cg-row{display:flex;gap:10px;align-items:center;white-space:nowrap;height:24px}
+& .cg-row>*{flex:none}& .cg-row>.cg-rest{flex:1;min-width:0;overflow:hidden;text-overflow:ellipsis}
+& .cg-state{padding:1px 10px;border-radius:12px;font-weight:600;
+background:color-mix(in srgb,var(--tone) 17%,transparent)}
+& .cg-state i{font-style:normal;color:var(--tone)}
+& .cg-bar{height:6px;margin:4px 0 10px;border-radius:3px;background:#8883;overflow:hidden}
+& .cg-bar div{height:6px;border-radius:3px;background:var(--tone)}
+& .cg-warn{padding:0 8px;border-radius:10px;font-weight:600;background:#c9841038}
+""".replace("BLUE", BLUE).replace("RED", RED)
+
+PANEL = """
+& .cg-head{display:flex;gap:2px 16px;margin-bottom:6px}& .cg-head>:first-child{flex:1;min-width:0}
+& .cg-grid{display:grid;grid-template-columns:minmax(0,2fr) minmax(0,1fr);gap:4px 24px}
+& .cg-chart{display:flex}& .cg-chart>*{flex:none;display:block;margin:0;max-width:none;background:none}
+& .cg-chart>:last-child{flex:1;min-width:0;width:0}
+& svg text{font-size:11px;opacity:.72}& svg .cg-mark{opacity:1}& .cg-row svg{vertical-align:middle}
+@container(max-width:680px){& .cg-head{display:block}& .cg-grid{grid-template-columns:minmax(0,1fr)}
+& .cg-side{display:flex;gap:16px}& .cg-side>*{flex:1;min-width:0}}
+"""
+
+CARD = """
+&.cg-card{border-left:4px solid var(--tone)}& .cg-title{font-size:14px;font-weight:600}
+& .cg-advice{margin:8px 0;padding:8px 12px;border-radius:6px;white-space:pre-wrap;
+background:color-mix(in srgb,var(--tone) 12%,transparent)}
+& .cg-advice div+div{margin-top:4px}
+& .cg-fact{display:flex;margin-top:4px}& .cg-fact>b{flex:none;width:80px}
+& .cg-fact>span{min-width:0;white-space:pre-wrap}
+& details{margin-top:8px}& summary{cursor:pointer;display:list-item}
+& pre{margin:6px 0;padding:8px 10px;border-radius:6px;background:#8882;color:inherit;white-space:pre-wrap;
+font:12px/17px ui-monospace,Menlo,Consolas,monospace}
+& table{width:100%;margin:10px 0 0;border:0;border-collapse:collapse;table-layout:auto;font:inherit;color:inherit}
+& tr,& tr:hover{background:none}& thead{border:0}
+& td,& th{padding:3px 12px 3px 0;border:0;border-top:1px solid var(--line);text-align:left;max-width:none;
+vertical-align:top;overflow-wrap:normal}
+& th{border:0;font-size:12px;font-weight:400;opacity:.72}
+"""
+
+
+def text(value: object, limit: int = 2000) -> str:
+    return html.escape(clip(str(value), limit))
+
+
+def joined(parts: Iterable[str]) -> str:
+    return " · ".join(text(part) for part in parts if part)
+
+
+def box(body: str, classes: str, style: str) -> str:
+    sheet = (_STYLE + style).replace("\n", "").replace("&", ".cg.cg.cg")
+    # MathJax would otherwise typeset whatever lies between two dollar signs of a log line.
+    return f'<div class="cg {classes} tex2jax_ignore mathjax_ignore"><style>{sheet}</style>{body}</div>'
+
+
+def quiet(line: str) -> str:
+    style = "font:12px/20px system-ui,sans-serif;opacity:.72"
+    return f'<div class="cg-quiet tex2jax_ignore mathjax_ignore" style="{style}">{text(line)}</div>'
+
+
+def table(head: Sequence[str], rows: Sequence[Sequence[str]]) -> str:
+    """A column with nothing in it is left out."""
+    columns = [index for index in range(len(head)) if any(row[index] for row in rows)]
+
+    def cells(tag: str, row: Sequence[str]) -> str:
+        return "<tr>" + "".join(f"<{tag}>{text(row[index])}</{tag}>" for index in columns) + "</tr>"
+
+    return (
+        f"<table><thead>{cells('th', head)}</thead><tbody>{''.join(cells('td', row) for row in rows)}</tbody></table>"
+    )
+
+
+def bar(share: float | None) -> str:
+    return f'<div class="cg-bar"><div style="width:{100 * min(max(share or 0, 0), 1):.1f}%"></div></div>'

@@ -1,0 +1,189 @@
+"""The view for a notebook: a live panel above the cell's output, and the report and a figure below it."""
+
+from __future__ import annotations
+
+import contextlib
+import threading
+import time
+import uuid
+from collections.abc import Callable, Iterator
+from typing import Any
+
+from colabguard.dashboard import figure, markup, status
+from colabguard.dashboard.card import card
+from colabguard.dashboard.panel import memory_charts, panel
+from colabguard.dashboard.report import outcome, report
+from colabguard.run import Run, Status
+
+Bundle = dict[str, Any]
+
+_WIDGET = "application/vnd.jupyter.widget-view+json"
+
+
+class Notebook:
+    """The top output is one display that changes: a quiet line, then the live panel, then the panel as it ended."""
+
+    QUIET = 1.0  # seconds before the panel appears
+    EVERY = 0.5
+    SHARE = 0.01  # of one core, at most
+
+    def __init__(self, run: Run, publisher: Any, clock: Callable[[], float] = time.monotonic) -> None:
+        self._run = run
+        self._publisher = publisher
+        # Taken now: a cell that runs in the kernel has the publisher's clear_output() routed to us.
+        self._clear = publisher.clear_output
+        self._clock = clock
+        self._lock = threading.RLock()
+        self._id = ""
+        self._began = clock()
+        self._due = 0.0
+        self._top: Bundle | None = None
+        self._widget: Any = None
+        self._may_use_widget = True
+        self._live = False
+        self._clear_pending = False
+        self._hooked = False
+        self._closed = False
+
+    def refresh(self) -> None:
+        if self._clock() < self._due:
+            return
+        with self._lock, self._harmless():
+            if self._closed:
+                return
+            if self._clock() - self._began >= self.QUIET:
+                self._draw()
+            else:
+                self._due = self._began + self.QUIET
+                self._show({"text/plain": "", "text/html": markup.quiet("Running under guard…")})
+
+    def before_output(self, text: str) -> None:
+        if self._clear_pending:
+            with self._lock:
+                self._wipe()
+
+    def announce(self, text: str) -> None:
+        with self._lock:
+            self.before_output(text)
+            self._publisher.publish({"text/plain": text, "text/html": markup.quiet(f"↻ {text}")}, {})
+            self._due = min(self._due, self._began + self.QUIET)
+
+    def clear_output(self, wait: bool) -> None:
+        """The front end clears at the next output, which would be our panel. So the waiting is done here."""
+        with self._lock:
+            self._clear_pending = True
+            if not wait or not hasattr(self._publisher, "register_hook"):
+                self._wipe()
+            elif not self._hooked:
+                self._hooked = True
+                self._publisher.register_hook(self._before_display)
+
+    def close(self) -> None:
+        with self._lock:
+            if self._closed:
+                return
+            self._closed = True
+            self._clear_pending = False
+            if self._hooked:
+                self._publisher.unregister_hook(self._before_display)
+            try:
+                self._conclude()
+            finally:
+                self._release()
+
+    def _draw(self) -> None:
+        if self._may_use_widget and self._widget is None:
+            self._may_use_widget = False
+            self._widget = _html_widget()
+        began = time.thread_time()
+        html = panel(self._run)
+        if self._widget is None:
+            self._show({"text/plain": "", "text/html": html})
+        else:
+            self._widget.value = html
+            if not self._live:
+                reference = {"version_major": 2, "version_minor": 0, "model_id": self._widget.model_id}
+                self._show({"text/plain": "", _WIDGET: reference})
+        self._live = True
+        pause = self.EVERY if self._clock() - self._began < 120 else 2 * self.EVERY
+        self._due = self._clock() + min(max(pause, (time.thread_time() - began) / self.SHARE), 5.0)
+
+    def _conclude(self) -> None:
+        run = self._run
+        text = report(run)
+        eventful = len(run.attempts) > 1 or run.status == Status.FAILED
+        lasted = self._live or run.seconds >= self.QUIET
+        if not eventful and not lasted and text == outcome(run):
+            self._show({"text/plain": text, "text/html": markup.quiet(text)})
+            return
+        top, below = {"text/plain": "", "text/html": ""}, [{"text/plain": text}]
+        with self._harmless():
+            has_panel = lasted or len(run.attempts) > 1
+            if has_panel:
+                top = {"text/plain": status.line(run), "text/html": panel(run, frozen=True)}
+            below[0]["text/html"] = card(run)
+            if lasted or eventful:
+                still = "" if has_panel else markup.box(memory_charts(run, frozen=True), "", markup.PANEL)
+                below.append(_figure(run, still))
+        self._show(top)
+        for bundle in below:
+            self._publisher.publish(bundle, {})
+
+    def _show(self, bundle: Bundle) -> None:
+        update, self._top = self._top is not None, bundle
+        if not update:
+            self._id = uuid.uuid4().hex
+        self._publisher.publish(bundle, {}, transient={"display_id": self._id}, update=update)
+
+    def _before_display(self, message: dict[str, Any]) -> dict[str, Any]:
+        if message["header"]["msg_type"] == "display_data":
+            self.before_output("")
+        return message
+
+    def _wipe(self) -> None:
+        """Clear, and put the panel back as plain HTML: a widget is rebuilt a moment later, and would blink."""
+        if not self._clear_pending:
+            return
+        self._clear_pending = self._may_use_widget = False
+        top, self._top = self._top, None
+        if self._widget is not None:
+            top = {"text/plain": "", "text/html": self._widget.value}
+        self._clear(wait=top is not None)
+        if top is not None:
+            self._show(top)
+        self._release()
+
+    def _release(self) -> None:
+        widget, self._widget = self._widget, None
+        if widget is not None:
+            widget.value = ""  # nbconvert saves the last state even of a closed widget
+            for each in (widget, widget.layout, widget.style):
+                each.close()
+
+    @contextlib.contextmanager
+    def _harmless(self) -> Iterator[None]:
+        """A drawing that fails costs the picture, never the run."""
+        try:
+            yield
+        except Exception as error:
+            self._due = self._clock() + 5
+            self._run.note(f"The dashboard could not be drawn: {error!r}")
+
+
+def _html_widget() -> Any:
+    """None where ipywidgets is missing or does not fit this kernel: the display itself is then updated."""
+    try:
+        import ipywidgets
+
+        return ipywidgets.HTML(layout={"width": "100%", "margin": "0"})
+    except Exception:
+        return None
+
+
+def _figure(run: Run, still: str) -> Bundle:
+    spec = figure.spec(run)
+    return {
+        figure.MIME: {**spec, "config": figure.CONFIG},
+        "text/html": figure.html(spec, still),
+        "text/plain": "colabguard.last_run().figure() draws this run.",
+    }

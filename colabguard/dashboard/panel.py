@@ -1,0 +1,142 @@
+"""The panel: is it working, when will it finish, will it fit, and what did the guard do?
+
+Its height depends only on the machine and the page's width, so the output below it stays where it is.
+"""
+
+from __future__ import annotations
+
+from colabguard import units
+from colabguard.dashboard import markup, series, status
+from colabguard.dashboard.chart import BLUE, TEAL, VIOLET, Chart, Line
+from colabguard.dashboard.markup import joined, text
+from colabguard.run import Run, Status
+
+_SYMBOLS = {"done": "✓", "failed": "✕", "interrupted": "■", "retrying": "↻"}
+_SMALL = 84  # px, of the loss and use charts
+_TITLE = 24
+
+
+def panel(run: Run, frozen: bool = False) -> str:
+    side = _loss(run, frozen) + _use(run, frozen)
+    grid = f'<div class="cg-grid"><div>{memory_charts(run, frozen)}</div><div class="cg-side">{side}</div></div>'
+    return markup.box(_header(run) + _progress(run) + grid, f"cg-panel {tone(run)}", markup.PANEL)
+
+
+def tone(run: Run) -> str:
+    state = status.state(run)
+    return f"cg-{state}" if state in _SYMBOLS else ""
+
+
+def memory_charts(run: Run, frozen: bool) -> str:
+    memories = series.memories(run)
+    marks = series.marks(run)
+    # A GPU failure is marked on the GPU that came nearest to its limit.
+    fullest = max(memories[1:] or memories, key=lambda memory: _peak(memory.segments) / max(memory.limit, 1))
+    height = 2 * _SMALL + _TITLE if len(memories) == 1 else 116
+    parts = []
+    for memory in memories:
+        own = [mark for mark in marks if memory is (fullest if mark.on_gpu else memories[0])]
+        parts.append(_memory(run, memory, own, height, frozen))
+    return "".join(parts)
+
+
+def _header(run: Run) -> str:
+    state = status.state(run)
+    pill = f'<span class="cg-state"><i>{_SYMBOLS.get(state, "●")}</i> {text(state.capitalize())}</span>'
+    facts = [f"attempt {max(len(run.attempts), 1)} of {run.max_attempts}"]
+    if run.attempts:
+        facts += status.sizes(run.attempts[-1])
+    where = f'<span class="cg-dim">{joined([run.runtime.tier, units.duration(run.seconds)])}</span>'
+    return f'<div class="cg-head">{_row(pill, where)}{_row(f"<span>{joined(facts)}</span>")}</div>'
+
+
+def _progress(run: Run) -> str:
+    facts, left = [], ""
+    if run.attempts:
+        attempt = run.attempts[-1]
+        facts = [*status.position(attempt), status.rate(attempt.progress)]
+        if attempt.progress.left is not None and run.status == Status.RUNNING and not attempt.diagnosis:
+            left = f"<b>{units.duration(attempt.progress.left)} left</b>"
+    nothing = f'<span class="cg-dim">{text(run.title, 200)}</span>'
+    return _row("", joined(facts) or nothing, left) + markup.bar(status.fraction(run))
+
+
+def _memory(run: Run, memory: series.Memory, marks: list[series.Mark], height: int, frozen: bool) -> str:
+    limit = units.size(memory.limit)
+    last = run.attempts[-1] if run.attempts else None
+    peak = _peak(memory.segments[-1:])
+    if last and memory.gpu is None:
+        peak = max(peak if last.curve.samples else 0, last.peak_ram)
+    if run.status == Status.RUNNING and memory.segments:
+        sample = status.latest(run)
+        now = 0 if not sample else sample.ram if memory.gpu is None else memory.segments[-1][-1][1]
+        reading = f'{units.size(now)} of {limit} <span class="cg-dim">· peak {units.size(peak)}</span>'
+    else:
+        reading = f"peak {units.size(peak)} of {limit}" if peak else f"limit {limit}"
+    seconds = status.full_in(run, memory.gpu)
+    warning = "" if seconds is None else f'<span class="cg-warn">▲ full in {units.duration(seconds)}</span>'
+    ticks = [(0.0, "0"), (memory.limit / 2, units.size(memory.limit / 2)), (memory.limit, limit)]
+    high = max(memory.limit, _peak(memory.segments))
+    chart = Chart(
+        f"{memory.name} over time, against a limit of {limit}. " + "; ".join(mark.text for mark in marks),
+        [Line(memory.segments, BLUE if memory.gpu is None else TEAL)],
+        series.span(run),
+        height,
+        0,
+        high,
+        ticks if high < 2 * memory.limit else [ticks[0], (high, units.size(high))],
+        memory.limit,
+        marks,
+    )
+    return _row(f"<b>{memory.name}</b>", reading, warning) + chart.html(frozen)
+
+
+def _loss(run: Run, frozen: bool) -> str:
+    segments = series.loss(run)
+    values = [value for segment in segments for _, value in segment]
+    low, high = min(values, default=0.0), max(values, default=1.0)
+    ticks = [(value, f"{value:.3g}" if values else "") for value in dict.fromkeys([low, high])]
+    log = series.needs_log_scale(segments)
+    lines = [Line(segments, VIOLET, filled=False)]
+    chart = Chart("Loss over time", lines, series.span(run), _small(run), low, high, ticks, log=log, narrow=True)
+    now = run.attempts[-1].progress.loss if run.attempts else None
+    if now is None and not values:
+        reading = '<span class="cg-dim">none seen</span>'
+    else:
+        reading = f"{values[-1] if now is None else now:.4g}" + ' <span class="cg-dim">· log scale</span>' * log
+    return f"<div>{_row('<b>Loss</b>', reading)}{chart.html(frozen)}</div>"
+
+
+def _use(run: Run, frozen: bool) -> str:
+    cpu, *gpus = series.use(run).values()
+    lines = [Line(cpu, BLUE, filled=not gpus)] + [Line(gpu, TEAL, "4 3", filled=False) for gpu in gpus]
+    ticks = [(0.0, "0"), (100.0, "100%")]
+    chart = Chart("CPU and GPU use over time", lines, series.span(run), _small(run), 0, 100, ticks, narrow=True)
+
+    def percent(segments: series.Segments) -> str:
+        """Now, or on average once the run is over."""
+        values = [value for segment in segments[-1:] for _, value in segment]
+        values = values[-1:] if run.status == Status.RUNNING else values
+        return f"{sum(values) / len(values):.0f}%" if values else "–"
+
+    if gpus:
+        key = f'<b style="color:{BLUE}">━</b> <b>CPU</b> {percent(cpu)}&ensp;<b style="color:{TEAL}">╍</b> <b>GPU</b> '
+        title = _row("", key + ", ".join(map(percent, gpus)))
+    else:
+        cores = f"of {run.runtime.cpus} core{'s' * (run.runtime.cpus != 1)}"
+        title = _row("<b>CPU</b>", f'{percent(cpu)} <span class="cg-dim">{cores}</span>')
+    return f"<div>{title}{chart.html(frozen)}</div>"
+
+
+def _small(run: Run) -> int:
+    return 116 if run.runtime.gpus else _SMALL
+
+
+def _peak(segments: series.Segments) -> float:
+    return max((value for segment in segments for _, value in segment), default=0)
+
+
+def _row(first: str, rest: str = "", last: str = "") -> str:
+    """One line that never wraps. The spaces part its pieces where the style sheet is stripped."""
+    middle = f'<span class="cg-rest">{rest}</span>' if rest else ""
+    return f'<div class="cg-row">{first} {middle} {last}</div>'

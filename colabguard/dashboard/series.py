@@ -1,0 +1,112 @@
+"""A run's samples, thinned to what a chart can show, so that drawing costs the same however long the run."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+
+from colabguard.dashboard import status
+from colabguard.records import Cause
+from colabguard.run import Run, Sample
+
+Point = tuple[float, float]
+Segments = list[list[Point]]  # one for each attempt, since a line must not join two processes
+
+POINTS = 200
+
+
+@dataclass(frozen=True)
+class Memory:
+    """RAM, or one GPU."""
+
+    name: str
+    gpu: int | None
+    limit: int
+    segments: Segments
+
+
+@dataclass(frozen=True)
+class Mark:
+    """The end of an attempt that did not succeed."""
+
+    time: float
+    text: str  # "1: out of RAM, batch 256 → 96"
+    on_gpu: bool
+
+
+def span(run: Run) -> float:
+    sample = status.latest(run)
+    return max(run.seconds, sample.time if sample else 0.0, 0.1)
+
+
+def memories(run: Run) -> list[Memory]:
+    def of_gpu(index: int) -> Segments:
+        return _thin(run, lambda sample: sample.gpu_memory[index] if index < len(sample.gpu_memory) else None, max)
+
+    gpus = run.runtime.gpus
+    return [Memory("RAM", None, run.ram_limit, _thin(run, lambda sample: sample.ram, max))] + [
+        Memory(_gpu_name(run, index), index, gpu.total, of_gpu(index)) for index, gpu in enumerate(gpus)
+    ]
+
+
+def loss(run: Run) -> Segments:
+    return _thin(run, lambda sample: sample.loss, _mean)
+
+
+def use(run: Run) -> dict[str, Segments]:
+    """How busy the CPUs and each GPU are, in percent."""
+
+    def of_gpu(index: int) -> Segments:
+        return _thin(run, lambda sample: 100 * sample.gpu_use[index] if index < len(sample.gpu_use) else None, _mean, 3)
+
+    cpu = _thin(run, lambda sample: min(100 * sample.cpu / max(run.runtime.cpus, 1), 100), _mean, 3)
+    return {"CPU": cpu} | {_gpu_name(run, index): of_gpu(index) for index in range(len(run.runtime.gpus))}
+
+
+def marks(run: Run) -> list[Mark]:
+    attempts = list(run.attempts)
+    found = []
+    for attempt, following in zip(attempts, [*attempts[1:], None], strict=False):
+        if attempt.cause:
+            change = status.difference(attempt, following) if following else ""
+            text = f"{attempt.number}: " + ", ".join(filter(None, [status.cause(attempt), change]))
+            on_gpu = attempt.cause == Cause.GPU_OOM and bool(run.runtime.gpus)
+            found.append(Mark(min(attempt.began + attempt.seconds, span(run)), text, on_gpu))
+    return found
+
+
+def needs_log_scale(segments: Segments) -> bool:
+    values = [value for segment in segments for _, value in segment]
+    return bool(values) and min(values) > 0 and max(values) > 100 * min(values)
+
+
+def _gpu_name(run: Run, index: int) -> str:
+    return f"GPU {index}" if len(run.runtime.gpus) > 1 else "GPU"
+
+
+def _mean(values: Sequence[float]) -> float:
+    return sum(value / len(values) for value in values)
+
+
+def _thin(
+    run: Run, read: Callable[[Sample], float | None], merge: Callable[[Sequence[float]], float], coarser: int = 1
+) -> Segments:
+    segments = []
+    whole = span(run)
+    for attempt in list(run.attempts):
+        samples = [(each.time, read(each)) for each in list(attempt.curve.samples)]
+        points = [(time, value) for time, value in samples if value is not None and math.isfinite(value)]
+        if not points:
+            continue
+        times, values = zip(*points, strict=True)
+        room = max(8, int(POINTS / coarser * (times[-1] - times[0]) / whole))
+        # Groups of a power of two stay the same from one drawing to the next, so the line does not shimmer.
+        size = 1 << (math.ceil(len(points) / room) - 1).bit_length()
+        if size > 1:
+            starts = range(1, len(points), size)
+            points[1:] = [
+                (times[min(start + size, len(times)) - 1], merge(values[start : start + size])) for start in starts
+            ]
+        segments.append(points)
+    return segments

@@ -1,0 +1,96 @@
+"""`colabguard.dashboard()`: the runtime and the recent runs, with no guarded cell."""
+
+from __future__ import annotations
+
+import time
+from typing import Any
+
+import ipywidgets
+
+from colabguard import history, runtime, units
+from colabguard.dashboard import markup, status
+from colabguard.dashboard.card import card
+from colabguard.dashboard.markup import text
+from colabguard.dashboard.panel import panel
+from colabguard.dashboard.report import clip
+from colabguard.run import Run
+
+_RUNS = 10
+_STYLE = "& .cg-meters{display:grid;grid-template-columns:repeat(auto-fit,minmax(200px,1fr));gap:0 24px;margin-top:8px}"
+
+
+class Overview(ipywidgets.VBox):
+    """It reads the machine when it is made and at each click, so an idle one costs nothing."""
+
+    def __init__(self) -> None:
+        self._summary = ipywidgets.HTML()
+        self._detail = ipywidgets.HTML()
+        self._choice = ipywidgets.Dropdown(layout={"flex": "0 1 420px", "min_width": "0"})
+        self._choice.observe(self._choose, "index")
+        button = ipywidgets.Button(description="Refresh", layout={"flex": "none", "width": "100px"})
+        button.on_click(self.refresh)
+        super().__init__([self._summary, ipywidgets.HBox([self._choice, button]), self._detail])
+        self.refresh()
+
+    def refresh(self, _: Any = None) -> None:
+        self._runtime = runtime.profile()
+        self._runs = history.recent(_RUNS)
+        self._summary.value = markup.box(_meters(self._runtime) + _table(self._runs), "", markup.CARD + _STYLE)
+        self._choice.options = [f"{number}. {_title(run)}" for number, run in enumerate(self._runs, 1)]
+        self._choice.index = 0 if self._runs else None
+        self._choice.layout.display = None if self._runs else "none"
+        self._choose()
+
+    def _choose(self, _: Any = None) -> None:
+        index = self._choice.index
+        chosen = [] if index is None else self._runs[index : index + 1]
+        self._detail.value = "".join(panel(run) + card(run) for run in chosen)
+
+    def __repr__(self) -> str:
+        lines = [f"{_began(run)}  {status.state(run):<12}{_title(run)}" for run in self._runs]
+        return "\n".join([self._runtime.details(), "", *(lines or ["No guarded runs yet."])])
+
+
+def overview() -> Overview:
+    return Overview()
+
+
+def _meters(machine: runtime.Runtime) -> str:
+    meters = [("RAM", machine.ram_free, machine.ram)]
+    meters += [(gpu.name, gpu.total - gpu.used, gpu.total) for gpu in machine.gpus]
+    meters.append(("/dev/shm", machine.shm_free, machine.shm))
+    facts = [
+        f"{machine.cpus} CPU{'s' * (machine.cpus != 1)}",
+        "TPU" if machine.tpu else "" if machine.gpus else "no GPU",
+        f"{units.size(machine.disk_free)} of disk free",
+        f"a cell may add {units.size(machine.default_limit())} of RAM",
+    ]
+    bars = "".join(
+        f"<div><b>{text(name)}</b> {units.size(total - free)} used of {units.size(total)}"
+        f"{markup.bar(1 - free / total)}</div>"
+        for name, free, total in meters
+        if total
+    )
+    title = f'<b class="cg-title">{text(machine.tier[:1].upper() + machine.tier[1:])}</b>'
+    return f'<div>{title} <span class="cg-dim">· {markup.joined(facts)}</span></div><div class="cg-meters">{bars}</div>'
+
+
+def _table(runs: list[Run]) -> str:
+    if not runs:
+        return '<div class="cg-dim">No guarded runs yet. Put %%guard on the first line of a cell.</div>'
+    rows = []
+    for number, run in enumerate(runs, 1):
+        causes = ", ".join(dict.fromkeys(status.cause(attempt) for attempt in run.attempts if attempt.cause))
+        state = status.state(run)
+        end = state if causes in ("", state) else f"{state} after {causes}" if state == "done" else f"{state}: {causes}"
+        peak = max((attempt.peak_ram for attempt in run.attempts), default=0)
+        rows.append([str(number), _began(run), _title(run), end, units.size(peak), units.duration(run.seconds)])
+    return markup.table(["Run", "Began", "Cell", "End", "Peak RAM", "Time"], rows)
+
+
+def _began(run: Run) -> str:
+    return time.strftime("%b %d %H:%M", time.localtime(run.started))
+
+
+def _title(run: Run) -> str:
+    return clip(run.title, 45) or "(empty)"
