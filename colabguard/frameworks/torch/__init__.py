@@ -1,0 +1,52 @@
+"""PyTorch: data loaders, progress, splitting a batch, and how tensors move between processes."""
+
+from __future__ import annotations
+
+import functools
+import importlib
+from types import ModuleType
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    from colabguard.records import Knob
+    from colabguard.worker.probe import Probe
+
+
+def instrument(probe: Probe) -> None:
+    # One at a time, so that a part that does not fit this version of PyTorch leaves the others working.
+    splitting = any(ceiling.kind == "split" for ceiling in probe.plan.ceilings)
+    for name in ["loaders", "passes", "steps", *(["split"] if splitting else [])]:
+        probe.when_imported("torch", functools.partial(_instrument, name, probe))
+
+
+def fit_object(obj: object, name: str, probe: Probe) -> bool:
+    """Fit a loader or sampler that exists already, in place. False for any other object."""
+    return _part("loaders").fit_object(obj, name, probe)
+
+
+def resize(loader: Any, size: int, knob: Knob | None = None) -> bool:
+    """Give a loader this batch size, in place; False if it cannot have it. The caller reports the change.
+
+    From now on the loader's batches are attributed to `knob`, the caller's own setting as written.
+    """
+    return _part("loaders").resize(loader, size, knob)
+
+
+def adapt(adapters: Any) -> None:
+    _part("state").adapt(adapters)
+
+
+def fork_hazard() -> str | None:
+    return _part("devices").fork_hazard()
+
+
+def kernel_bound() -> str | None:
+    return _part("devices").kernel_bound()
+
+
+def _instrument(name: str, probe: Probe, _: ModuleType) -> None:
+    _part(name).instrument(probe)
+
+
+def _part(name: str) -> Any:
+    return importlib.import_module(f"{__name__}.{name}")

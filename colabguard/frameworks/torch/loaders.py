@@ -1,0 +1,178 @@
+"""The DataLoader as a sink: its batch size, workers and prefetch are reported and lowered in place."""
+
+from __future__ import annotations
+
+import contextlib
+import dataclasses
+import inspect
+from collections.abc import Callable
+from typing import Any
+
+from torch.utils import data
+from torch.utils.weak import WeakIdKeyDictionary
+
+from colabguard.frameworks.torch import labels, samplers
+from colabguard.frameworks.torch.labels import Label
+from colabguard.records import Change, Fidelity, Kind, Knob, Origin, Phase
+from colabguard.worker.probe import Probe, plain_fidelity
+
+_ONLY_WITH_WORKERS = {
+    "prefetch_factor": None,
+    "persistent_workers": False,
+    "multiprocessing_context": None,
+    "timeout": 0,
+}
+
+
+@dataclasses.dataclass
+class Sink:
+    """What is known of one loader or batch sampler."""
+
+    name: str
+    place: str
+    phase: Phase
+    written: dict[Kind, Knob] = dataclasses.field(default_factory=dict)
+    left: dict[Kind, int] = dataclasses.field(default_factory=dict)  # the values that it had after fitting
+
+
+_sinks = WeakIdKeyDictionary()  # nothing is kept on the user's objects, which get copied and pickled
+
+
+def instrument(probe: Probe) -> None:
+    signature = inspect.signature(data.DataLoader.__init__)
+    no_workers = any(ceiling.kind == "workers" and ceiling.new == 0 for ceiling in probe.plan.ceilings)
+
+    def construct(original: Callable[..., None], loader: Any, *args: Any, **kwargs: Any) -> None:
+        __tracebackhide__ = True
+        if no_workers:  # the count may have been lowered at its source, which knows nothing of these options
+            with contextlib.suppress(TypeError):
+                call = signature.bind(loader, *args, **kwargs)
+                if call.arguments.get("num_workers", 0) == 0:
+                    call.arguments.update(
+                        {key: off for key, off in _ONLY_WITH_WORKERS.items() if key in call.arguments}
+                    )
+                    args, kwargs = call.args[1:], call.kwargs
+        original(loader, *args, **kwargs)
+        fit(loader, probe, labels.of_call)
+
+    probe.wrap(data.DataLoader, "__init__", construct)
+    probe.on_close(_sinks.clear)
+
+
+def fit_object(obj: object, name: str, probe: Probe) -> bool:
+    if issubclass(type(obj), data.DataLoader):  # isinstance would run a lazy proxy's __class__
+        fit(obj, probe, lambda: labels.named(name))
+    elif issubclass(type(obj), data.Sampler):
+        if issubclass(type(obj), data.BatchSampler):  # in another sampler, batch_size may only group the samples
+            _fit_batch(obj, _sink(labels.named(name), obj), "batch_size", probe)
+    else:
+        return False
+    return True
+
+
+def fit(loader: Any, probe: Probe, label: Callable[[], Label]) -> Sink | None:
+    """Lower whatever is new in this loader since it was last seen. The first label that it gets stays."""
+    try:
+        if loader not in _sinks:
+            _sinks[loader] = _sink(label(), loader.sampler if loader.batch_sampler is None else loader.batch_sampler)
+        sink: Sink = _sinks[loader]
+        if (sampler := samplers.of(loader)) is not None:
+            holder = "sampler" if sampler is loader.sampler else "batch_sampler"
+            _fit_batch(sampler, sink, "batch_size" if loader.batch_size else f"{holder}.batch_size", probe)
+            if sink.left["batch"] < sink.written["batch"].value:
+                _follow_sampler(loader, sink.left["batch"])
+        _fit_workers(loader, sink, probe)
+    except Exception as error:  # a subclass may keep its settings in any way
+        probe.note(f"ColabGuard cannot read the sizes of a {type(loader).__name__}: {error!r}")
+        return None
+    return sink
+
+
+def resize(loader: Any, size: int, knob: Knob | None = None) -> bool:
+    sampler = samplers.of(loader) if isinstance(loader, data.DataLoader) else None
+    if sampler is None or not samplers.resize(sampler, size):
+        return False
+    _follow_sampler(loader, size)
+    sink = _sinks.setdefault(loader, _sink(Label(), sampler))
+    if knob := knob or sink.written.get("batch"):
+        sink.phase, sink.written["batch"], sink.left["batch"] = knob.phase, knob, size
+        _share(sampler, sink)
+    return True
+
+
+def _sink(label: Label, sampler: Any) -> Sink:
+    return Sink(label.name, label.place, label.phase or ("train" if samplers.shuffles(sampler) else "either"))
+
+
+def _share(sampler: Any, sink: Sink) -> None:
+    """A sampler may serve several loaders, and is lowered once."""
+    with contextlib.suppress(TypeError):  # it has __slots__
+        _sinks[sampler] = sink
+
+
+def _fit_batch(sampler: Any, sink: Sink, attribute: str, probe: Probe) -> None:
+    value = samplers.size(sampler)
+    if value is None or sink.left.get("batch") == value:
+        return
+    with contextlib.suppress(TypeError):
+        if (other := _sinks.get(sampler)) and other.left.get("batch") == value:
+            sink.written["batch"], sink.left["batch"] = other.written["batch"], value
+            return
+    knob, new = _limit(sink, "batch", attribute, value, probe)
+    if "sink-only:batch" in probe.plan.facts:  # a trainer lowers its own batch, and accumulates to make up for it
+        ours = (ceiling for ceiling in probe.plan.ceilings if "train" not in ceiling.phases)
+        new = min([value, *(ceiling.new for ceiling in ours if ceiling.covers(knob))])
+    if new < value and samplers.resize(sampler, new):
+        probe.changed(Change(knob.name, knob.place, value, new, *plain_fidelity(knob), "batch"))
+    elif new < value:
+        probe.note(
+            f"{knob.name} cannot be lowered: {type(sampler).__name__} fixes its batches when it is built. "
+            f"Build it with a batch size of {new}."
+        )
+    sink.left["batch"] = samplers.size(sampler) or value
+    _share(sampler, sink)
+
+
+def _follow_sampler(loader: Any, size: int) -> None:
+    if vars(loader).get("batch_size") not in (None, size):
+        vars(loader)["batch_size"] = size  # DataLoader.__setattr__ refuses
+        if isinstance(loader.dataset, data.IterableDataset):
+            _drop_workers(loader)
+
+
+def _fit_workers(loader: Any, sink: Sink, probe: Probe) -> None:
+    settings: tuple[tuple[Kind, str], ...] = (("workers", "num_workers"), ("prefetch", "prefetch_factor"))
+    for kind, attribute in settings:
+        value = getattr(loader, attribute)
+        if value is None or sink.left.get(kind) == value:
+            continue
+        knob, new = _limit(sink, kind, attribute, int(value), probe)
+        sink.left[kind] = new
+        if new == value:
+            continue
+        fidelity, reason = plain_fidelity(knob)
+        if kind == "workers" and isinstance(loader.dataset, data.IterableDataset):
+            fidelity, reason = Fidelity.APPROXIMATE, "the number of workers decides how an iterable dataset is read"
+        probe.changed(Change(knob.name, knob.place, knob.value, new, fidelity, reason, kind))
+        setattr(loader, attribute, new)
+        _drop_workers(loader)
+        if not loader.num_workers:
+            for option, off in _ONLY_WITH_WORKERS.items():
+                object.__setattr__(loader, option, off)
+
+
+def _drop_workers(loader: Any) -> None:
+    """Persistent workers keep the settings that they started with. They end with their iterator."""
+    loader._iterator = None
+
+
+def _limit(sink: Sink, kind: Kind, attribute: str, value: int, probe: Probe) -> tuple[Knob, int]:
+    """Report a setting as it is written, and return it with the value that it may have."""
+    knob = Knob(kind, sink.phase, value, f"{sink.name}.{attribute}", sink.place, Origin.SINK)
+    for ceiling in probe.plan.ceilings:
+        written = dataclasses.replace(knob, value=ceiling.old)
+        if probe.plan.limit(knob) == value == ceiling.new and ceiling.covers(written):
+            knob = written  # it was lowered at its source
+            break
+    sink.written[kind] = knob
+    return knob, min(value, probe.limit(knob))

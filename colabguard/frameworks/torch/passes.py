@@ -1,0 +1,136 @@
+"""Passes over a DataLoader: which loader is in use, how far it is, how long it keeps us waiting, and its workers."""
+
+from __future__ import annotations
+
+import contextlib
+import faulthandler
+import functools
+import weakref
+from collections.abc import Callable
+from dataclasses import dataclass
+from time import monotonic
+from typing import Any
+
+import torch
+from torch.utils.data import DataLoader, IterableDataset, dataloader
+from torch.utils.data._utils import signal_handling, worker
+
+from colabguard import places
+from colabguard.frameworks.torch import labels, loaders, samplers
+from colabguard.records import Knob
+from colabguard.worker import probe as probes
+from colabguard.worker.probe import Gauge, Probe
+
+_WORKER_LOOP = worker._worker_loop
+# Plain numbers, since looking up an enumeration's member costs as much as the rest of the hook.
+_ACTIVE, _BATCHES, _POSITION = int(Gauge.ACTIVE), int(Gauge.BATCHES), int(Gauge.POSITION)
+_SINCE, _WAITED = int(Gauge.WAITING_SINCE), int(Gauge.WAITED)
+
+
+@dataclass
+class Pass:
+    knobs: tuple[Knob, ...]
+    training: bool
+    around: float  # the sink that was active when it began
+    number: float  # its own
+    position: int = 0
+    ended: bool = False
+
+
+class Passes:
+    def __init__(self, probe: Probe) -> None:
+        self.probe = probe
+        self.open: weakref.WeakKeyDictionary[Any, Pass] = weakref.WeakKeyDictionary()
+        self.seen_training = False
+
+    def begin(self, original: Callable[..., Any], loader: Any) -> Any:
+        __tracebackhide__ = True
+        sink = loaders.fit(loader, self.probe, functools.partial(_label, loader))
+        if sink is None:
+            return original(loader)
+        gauges, knobs = self.probe.gauges, tuple(sink.written.values())
+        around = gauges[_ACTIVE]
+        self.probe.using(knobs)  # now, since workers may die before the first batch
+        began = gauges[_SINCE] = monotonic()
+        try:
+            iterator = original(loader)
+        finally:
+            gauges[_SINCE] = 0
+            gauges[_WAITED] += monotonic() - began
+        current = Pass(knobs, self._is_training(sink, iterator), around, gauges[_ACTIVE])
+        with contextlib.suppress(TypeError):  # a subclass's own kind of iterator
+            self.open[iterator] = current
+        if current.training:
+            gauges[Gauge.PASSES] += 1
+            gauges[_POSITION], gauges[Gauge.LENGTH] = 0, _length(loader)
+        return iterator
+
+    def deliver(self, original: Callable[..., Any], iterator: Any) -> Any:
+        __tracebackhide__ = True
+        gauges, current = self.probe.gauges, self.open.get(iterator)
+        if current and gauges[_ACTIVE] != current.number:
+            self.probe.using(current.knobs)
+        began = gauges[_SINCE] = monotonic()
+        try:
+            batch = original(iterator)
+        except StopIteration:
+            if current:
+                current.ended = True
+                if not current.training:
+                    gauges[_ACTIVE] = current.around
+            raise
+        finally:
+            gauges[_SINCE] = 0
+            gauges[_WAITED] += monotonic() - began
+        gauges[_BATCHES] += 1
+        if current and current.training:
+            current.position = gauges[_POSITION] = current.position + 1
+        return batch
+
+    def _is_training(self, sink: loaders.Sink, iterator: Any) -> bool:
+        """An unlabelled loader stands for the training data until there is a better one."""
+        if sink.phase == "eval" or not torch.is_grad_enabled():
+            return False
+        if sink.phase == "train":
+            self.seen_training = True
+            return True
+        inside = any(each.training and not each.ended and key is not iterator for key, each in self.open.items())
+        return not (inside or self.seen_training)
+
+
+def instrument(probe: Probe) -> None:
+    passes = Passes(probe)
+    probe.wrap(DataLoader, "__iter__", passes.begin)
+    probe.wrap(dataloader._BaseDataLoaderIter, "__next__", passes.deliver)
+
+    def take_signals(original: Callable[[], None]) -> None:
+        faulthandler.disable()  # so that ours goes on top of PyTorch's handler, whose message names a full /dev/shm
+        original()
+        probe.become("worker")
+
+    probe.wrap(signal_handling, "_set_worker_signal_handlers", take_signals)
+    # Not probe.wrap: a spawned worker gets this by pickle, and may have no probe yet.
+    probe.on_close(functools.partial(setattr, worker, "_worker_loop", worker._worker_loop))
+    worker._worker_loop = functools.partial(_work, probe.folder)
+
+
+def _work(folder: str, *args: Any, **kwargs: Any) -> None:
+    if probes.current is None or probes.current.folder != folder:
+        with contextlib.suppress(OSError):
+            probes.install(folder, "worker")
+    _WORKER_LOOP(*args, **kwargs)
+
+
+def _length(loader: Any) -> int:
+    if not isinstance(loader.dataset, IterableDataset):
+        return samplers.length(loader)
+    # len(loader) would make PyTorch warn later if the dataset's own length is wrong.
+    samples, size = samplers.length(loader.dataset), loader.batch_size or 1
+    return samples // size if loader.drop_last else -(-samples // size)
+
+
+def _label(loader: Any) -> labels.Label:
+    """For a loader that was neither built nor found: a copy, or one that was unpickled."""
+    frame = places.users_frame()
+    names = [name for name, value in list(frame.f_globals.items()) if value is loader] if frame else []
+    return labels.named(min(names)) if names else labels.Label()

@@ -1,0 +1,127 @@
+"""Progress with no change to the user's code: optimizer steps, and a look at the first calls of each model."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch.compiler import is_compiling
+from torch.nn import Module
+from torch.optim.optimizer import register_optimizer_step_post_hook, register_optimizer_step_pre_hook
+
+from colabguard import places
+from colabguard.frameworks.torch import calls
+from colabguard.worker.probe import Gauge, Probe
+
+_STEPS, _EVAL_WITH_GRAD = int(Gauge.STEPS), int(Gauge.EVAL_WITH_GRAD)
+_CALLS = 2000  # root calls to look at before giving up; a transform or a loss counts 1
+_MODEL_CALL = 100  # what a model's call counts
+_LOOKS = 40  # how often a change between training and evaluation makes us look again
+
+
+class Observer:
+    """Sees every module's call, which is too slow to leave on: it stops at the next optimizer step."""
+
+    def __init__(self, probe: Probe) -> None:
+        self.probe = probe
+        self.calls = calls.Patch(probe, "_call_impl", self._call)
+        self.modes = calls.Patch(probe, "train", self._train)
+        self.inside = False  # a root module's call
+        self.looks, self.budget = _LOOKS, _CALLS
+        self.measured: set[int] = set()
+        self.leaves: set[int] = set()  # yet to be entered in this forward pass
+        self.total = 0
+        self.calls.on()
+        self.modes.on()
+
+    def stop(self) -> None:
+        self.looks = 0
+        self.calls.off()
+        self.modes.off()
+
+    def _train(self, original: Callable[..., Any], module: Module, *args: Any, **kwargs: Any) -> Any:
+        __tracebackhide__ = True
+        was_training = module.__dict__.get("training")
+        result = original(module, *args, **kwargs)
+        if not self.calls.active and self.looks and (was_training != module.training or not self.measured):
+            self.looks, self.budget = self.looks - 1, _CALLS
+            self.calls.on()
+            if not self.looks:
+                self.modes.off()
+        return result
+
+    def _call(self, original: Callable[..., Any], module: Module, /, *args: Any, **kwargs: Any) -> Any:
+        __tracebackhide__ = True
+        if calls.is_compiled(module):
+            self.stop()
+        if self.inside or calls.is_traced():
+            self._enter(module)
+            return original(module, *args, **kwargs)
+        if not calls.is_model(module):
+            self.budget -= 1
+            if self.budget <= 0:
+                self.calls.off()
+            return original(module, *args, **kwargs)
+        self.inside = True
+        try:
+            self._begin(module, args, kwargs)
+            return original(module, *args, **kwargs)
+        except BaseException:
+            self.total = 0  # the depth stays: it is where the memory ran out
+            raise
+        finally:
+            if self.total:
+                self.probe.gauges[Gauge.DEPTH] = self.total = 0
+            self.inside, self.leaves = False, set()
+            if self.budget <= 0:
+                self.calls.off()
+
+    def _begin(self, module: Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
+        self.budget -= _MODEL_CALL
+        learns = torch.is_grad_enabled() and calls.has_gradients(module)
+        self.probe.gauges[Gauge.DEPTH] = 0
+        self.probe.gauges[_EVAL_WITH_GRAD] = learns and not module.training
+        if not learns or id(module) in self.measured:
+            return
+        if (size := calls.batch_size(args, kwargs)) > 1:
+            self.probe.limit(calls.knob(module, size))
+        caller = places.users_frame()
+        # After a direct model.forward(x) we see only the layers, and the depth in one of them would mislead.
+        if module.training and not (caller and caller.f_code.co_name == "forward"):
+            self.measured.add(id(module))
+            self.leaves = {id(each) for each in module.modules() if not each._modules and each is not module}
+            self.total = len(self.leaves)
+
+    def _enter(self, module: Module) -> None:
+        if id(module) in self.leaves:
+            self.leaves.discard(id(module))
+            self.probe.gauges[Gauge.DEPTH] = 1 - len(self.leaves) / max(self.total, 1)
+
+
+def instrument(probe: Probe) -> None:
+    # The splitter takes the place of the observer: depth says nothing of a pass that keeps no activations.
+    observer = None if any(ceiling.kind == "split" for ceiling in probe.plan.ceilings) else Observer(probe)
+    counted = True
+
+    def before_step(*_: Any) -> None:
+        nonlocal counted
+        if not is_compiling():
+            counted = False
+
+    def after_step(*_: Any) -> None:
+        nonlocal counted
+        if is_compiling() or counted:  # a wrapper's step ends after that of the optimizer inside it
+            return
+        counted = True
+        gauges = probe.gauges
+        gauges[_STEPS] += 1
+        gauges[_EVAL_WITH_GRAD] = 0  # those gradients were wanted
+        if observer and observer.calls.active:
+            observer.calls.off()
+
+    probe.on_close(register_optimizer_step_pre_hook(before_step).remove)
+    probe.on_close(register_optimizer_step_post_hook(after_step).remove)
+    probe.when_imported("torch._dynamo", lambda dynamo: calls.never_compile(dynamo, before_step, after_step))
+    if observer:
+        calls.before_compiling(probe, observer.stop)
