@@ -27,7 +27,7 @@ def explain(evidence: Evidence, run: Run) -> Diagnosis:
             found = causes.from_log(lines, evidence.exit_code or 1)
         found = causes.with_divergence(_with_measurements(found, evidence, run), evidence.nan_since)
         found = _with_darknet(found, evidence)
-    found = _with_stacks(found, evidence)
+    found = _with_stacks(found, evidence, attempt)
     return _with_leak(found, evidence, attempt)
 
 
@@ -58,7 +58,7 @@ def _worker_hangs(found: tuple[Stack, ...]) -> bool:
     others = [frame.function for stack in found if stack.role != "worker" for frame in stack.frames]
     if others:
         return any(function in _LOADER_WAITS for function in others)
-    return any(stacks.users_line(stacks.own_frames(stack)) for stack in workers)
+    return any(stacks.users_line(stacks.own_frames(stack.frames)) for stack in workers)
 
 
 def _with_measurements(found: Diagnosis, evidence: Evidence, run: Run) -> Diagnosis:
@@ -103,15 +103,16 @@ def _with_darknet(found: Diagnosis, evidence: Evidence) -> Diagnosis:
     return found
 
 
-def _with_stacks(found: Diagnosis, evidence: Evidence) -> Diagnosis:
+def _with_stacks(found: Diagnosis, evidence: Evidence, attempt: Attempt) -> Diagnosis:
     if found.cause in (Cause.INTERRUPTED, Cause.UNDERSIZED) or not evidence.stacks:
         return causes.located(found, evidence.errors[0].frames) if evidence.errors and not found.where else found
+    workers_first = found.in_worker or (found.cause == Cause.HOST_OOM and evidence.worker_ram > attempt.peak_ram / 2)
     # A cell that waits for a script says less than the script does.
-    order = ("worker", "script", "cell") if found.in_worker else ("script", "cell", "worker")
+    order = ("worker", "script", "cell") if workers_first else ("script", "cell", "worker")
     ranked = sorted(evidence.stacks, key=lambda stack: (order.index(stack.role), not stack.current))
-    telling = next((stack for stack in ranked if stacks.users_line(stacks.own_frames(stack))), None)
+    telling = next((stack for stack in ranked if stacks.users_line(stacks.own_frames(stack.frames))), None)
     if telling and (not found.where or (found.in_worker and telling.role == "worker")):
-        found = causes.located(found, stacks.own_frames(telling))
+        found = causes.located(found, stacks.own_frames(telling.frames))
     if found.cause in (Cause.STALLED, Cause.NATIVE_CRASH, Cause.TIMED_OUT):
         found = replace(found, stacks=stacks.useful([telling, *ranked] if telling else ranked))
     return found

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import codecs
 import os
 import shlex
 import time
@@ -25,8 +26,14 @@ def problems(evidence: Evidence) -> list[str]:
     program = _program(evidence)
     if not program:
         return []
-    found = list(islice(_check(program), MAX_PROBLEMS + 1))
+    found = list(islice(_check(program, bool(gave_up(evidence))), MAX_PROBLEMS + 1))
     return found if len(found) <= MAX_PROBLEMS else [*found[:MAX_PROBLEMS], "There are more problems than these."]
+
+
+def gave_up(evidence: Evidence) -> str | None:
+    """The original darknet exits with status 0 when it cannot read a file. This is its complaint, if it did."""
+    ending = text.lines(evidence.log[-4000:])[-6:]
+    return next((line for line in ending if line.startswith(("Couldn't open file: ", 'Cannot load image "'))), None)
 
 
 def _program(evidence: Evidence) -> Program | None:
@@ -38,7 +45,9 @@ def _program(evidence: Evidence) -> Program | None:
         if program.argv and _is_darknet(program.argv[0]):
             return program
     try:
-        words = list(shlex.shlex(evidence.command or "", posix=True, punctuation_chars=True))
+        lexer = shlex.shlex(evidence.command or "", posix=True, punctuation_chars=True)
+        lexer.whitespace_split = True
+        words = list(lexer)
     except ValueError:
         return None
     cwd = os.getcwd()
@@ -54,7 +63,7 @@ def _is_darknet(path: str) -> bool:
     return os.path.basename(path) in ("darknet", "darknet.exe")
 
 
-def _check(program: Program) -> Iterator[str]:
+def _check(program: Program, unreadable: bool) -> Iterator[str]:
     root = Path(program.cwd)
     cfg = next((word for word in program.argv if word.endswith(".cfg")), None)
     sections = _sections(root / cfg) if cfg else []
@@ -68,6 +77,7 @@ def _check(program: Program) -> Iterator[str]:
     if "train" in data:
         listing, line = data["train"]
         if os.path.isfile(root / listing):
+            yield from _encoding(root, listing) if unreadable else ()
             yield from _images(root, listing, classes)
         else:
             yield f"{program.argv[3]}, line {line}: the list of images {listing!r} does not exist."
@@ -83,6 +93,15 @@ def _filters(cfg: str, sections: list[Section]) -> Iterator[str]:
         if _integer(before, "filters", wanted) != wanted:
             value, line = before["filters"]
             yield f"{cfg}, line {line}: filters={value} does not match classes={classes}. It must be {wanted}."
+
+
+def _encoding(root: Path, listing: str) -> Iterator[str]:
+    """Some builds of darknet take these marks for part of a path, so they matter only if a file could not be read."""
+    start = _read(root / listing)[:4096]
+    if start.startswith((codecs.BOM_UTF8, codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)):
+        yield f"{listing}, line 1: the file begins with a byte order mark. Save it as plain UTF-8."
+    if b"\r\n" in start:
+        yield f"{listing}, line 1: its lines end in CRLF, which darknet may take for part of a path. Save it with LF."
 
 
 def _images(root: Path, listing: str, classes: int) -> Iterator[str]:
@@ -150,10 +169,14 @@ def _integer(section: Section, key: str, default: int) -> int:
 
 
 def _lines(path: Path) -> list[str]:
+    return [line.strip() for line in text.decode(_read(path)).split("\n")]
+
+
+def _read(path: Path) -> bytes:
     if not os.path.isfile(path):  # opening a pipe would block
-        return []
+        return b""
     try:
         with open(path, "rb") as file:
-            return [line.strip() for line in text.decode(file.read(_MAX_BYTES)).split("\n")]
+            return file.read(_MAX_BYTES)
     except OSError:
-        return []
+        return b""

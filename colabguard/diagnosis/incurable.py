@@ -8,6 +8,7 @@ from colabguard import units
 from colabguard.diagnosis import trend
 from colabguard.records import Cause, Diagnosis
 from colabguard.run import Evidence, Run
+from colabguard.runtime.tiers import smallest_tier
 
 _LOADS_MODEL = re.compile(r"from_pretrained|load_model|load_state_dict|\bmodel\b.{0,80}\.(?:to|cuda)\(|\bnn\.[A-Z]")
 _LOADS_DATA = re.compile(
@@ -71,8 +72,6 @@ def _what_is_large(found: Diagnosis, steps: int) -> str:
 
 
 def _more_room(run: Run, found: Diagnosis) -> list[str]:
-    from colabguard.runtime.tiers import smallest_tier
-
     attempt = run.attempts[-1]
     if found.cause == Cause.GPU_OOM:
         have = max((gpu.total for gpu in run.runtime.gpus), default=found.capacity or 0)
@@ -84,8 +83,8 @@ def _more_room(run: Run, found: Diagnosis) -> list[str]:
         have, need = run.runtime.ram, max(attempt.peak_ram, found.requested or 0)
         if need < 0.8 * run.runtime.ram_free and run.ram_limit < 0.8 * run.runtime.ram_free:
             return [f"This runtime has {units.size(run.runtime.ram_free)} free, so you could raise --ram-limit."]
-        tier = smallest_tier(ram=max(need, round(1.2 * have)))
-    needs = f"It needs at least {units.size(need)}." if need else "It needs more memory."
+        tier = smallest_tier(ram=max(need, round(1.2 * have)), gpu=1 if run.runtime.gpus else 0)
+    needs = f"It needs at least {units.size(need)}." if need >= 0.8 * have else "It needs more memory."
     return [
         f"{needs} The smallest runtime that may hold it is {tier}."
         if tier

@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from statistics import fmean
 
 from colabguard import units
-from colabguard.diagnosis import trend
+from colabguard.diagnosis import darknet, trend
 from colabguard.run import Attempt, Evidence, Run, Sample
 
 # A shorter run says too little about speed, and costs too little for speed to matter.
@@ -19,7 +19,12 @@ def observations(run: Run, evidence: Evidence) -> list[str]:
     if not run.attempts:
         return []
     attempt = run.attempts[-1]
-    notes = [*_workers(run, attempt), *_leaks(attempt, evidence), *_training(attempt, evidence)]
+    notes = [
+        *_quiet_failure(attempt, evidence),
+        *_workers(run, attempt),
+        *_leaks(attempt, evidence),
+        *_training(attempt, evidence),
+    ]
     training = [sample for sample in attempt.curve.samples if sample.steps]
     if attempt.seconds >= MIN_SECONDS and attempt.steps >= MIN_STEPS and training:
         notes += _speed(run, attempt, evidence, training)
@@ -29,11 +34,16 @@ def observations(run: Run, evidence: Evidence) -> list[str]:
 def _workers(run: Run, attempt: Attempt) -> Iterator[str]:
     count, cpus = attempt.size("workers"), run.runtime.cpus
     if count and count > cpus:
-        knob = max(
-            (knob for knob in attempt.knobs + attempt.active if knob.kind == "workers"),
-            key=lambda knob: (knob.origin, knob.value),
+        knobs = [knob for knob in attempt.active + attempt.knobs if knob.kind == "workers" and knob.value >= count]
+        name = max(knobs, key=lambda knob: knob.origin).name
+        yield f"{name}={count} on {cpus} CPU{'s' * (cpus != 1)}: extra workers cost RAM and slow loading. Try {cpus}."
+
+
+def _quiet_failure(attempt: Attempt, evidence: Evidence) -> Iterator[str]:
+    if not attempt.diagnosis and (complaint := darknet.gave_up(evidence)):
+        yield " ".join(
+            [f"darknet stopped early, though its exit status was 0: {complaint}", *darknet.problems(evidence)]
         )
-        yield f"{knob.name}={count} on {cpus} CPU{'s' * (cpus != 1)}: extra workers cost RAM and slow loading. Try {cpus}."
 
 
 def _leaks(attempt: Attempt, evidence: Evidence) -> Iterator[str]:

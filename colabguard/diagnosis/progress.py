@@ -30,12 +30,12 @@ FORMATS = tuple(
         r"[|━─╸] {1,8}(?P<step>\d{1,12})/(?P<steps>\d{1,12})(?: \[| {1,3}[\d.:]{1,9}(?:it/s|s/it|:))",
         # Keras: " 12/469 ━━━━ 3s 7ms/step", or "12/469 [==>...]"
         r"^\s{0,12}(?P<step>\d{1,12})/(?:(?P<steps>\d{1,12})|Unknown) (?:━|\[[=>.]|(?:- )?\d{1,6}s )",
-        rf"\bepoch{_IS}(?P<epoch>\d{{1,9}})(?:{_OF}(?P<epochs>\d{{1,9}}))?(?![\d.]{{1,20}}\d)",
+        rf"(?<![\w'])epoch{_IS}(?P<epoch>\d{{1,9}})(?:{_OF}(?P<epochs>\d{{1,9}}))?(?![\d.]{{1,20}}\d)",
         # TF Object Detection and hand-written lines
         rf"(?:\b|_)(?:step|iter|iteration|batch){_IS}(?P<step>\d{{1,12}})(?:{_OF}(?P<steps>\d{{1,12}}))?(?![\d.]\d)",
         r"\[ {0,6}(?P<step>\d{1,12}) {0,2}/ {0,6}(?P<steps>\d{1,12})(?:\]| \()",
         rf"(?:total|train|training)[_ /]loss{_IS}(?:tensor\()?(?P<loss>{_NUMBER})",
-        rf"(?<![\w/])(?<!val )(?<!test )(?<!valid )(?<!validation )loss{_IS}(?:tensor\()?(?P<loss>{_NUMBER})",
+        rf"(?<![\w/])(?<!best )(?<!val )(?<!test )(?<!valid )(?<!validation )loss{_IS}(?:tensor\()?(?P<loss>{_NUMBER})",
     )
 )
 _NOT_TRAINING = re.compile(
@@ -60,6 +60,8 @@ def read(line: str) -> dict[str, Any]:
                 continue
             found |= {name: float(value) if name == "loss" else int(value) for name, value in fields.items()}
             claimed.append(match.span())
+    if list(found) == ["step"] and not re.search(r"(?:step|iter|iteration):? \d", line, re.IGNORECASE):
+        return {}  # a setting, such as batch=64
     if "epoch" in found and "steps" in found and re.match(r"\s{0,12}epochs?:\s{1,4}\d{1,3}%", line, re.IGNORECASE):
         found["epoch"], found["epochs"] = found.pop("step"), found.pop("steps")  # a bar that counts epochs
     return found

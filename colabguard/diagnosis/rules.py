@@ -34,6 +34,7 @@ HOST_OOM = Rule(
         "oom when allocating tensor*device:cpu",  # TensorFlow
         "oom when allocating tensor*by allocator *cpu",
         "oom when allocating tensor*by allocator *host",
+        "device:cpu*failed to allocate memory",
         "out of memory allocating * bytes",  # XLA on the CPU
         "unable to allocate * for an array with shape",  # NumPy
         "insufficient memory*failed to allocate",  # OpenCV
@@ -83,15 +84,12 @@ GPU_OOM = Rule(
         "cufft_alloc_failed",
         "oom when allocating tensor",  # TensorFlow
         "dst tensor is not initialized",
-        "resourceexhaustederror*failed to allocate memory",
-        "^failed to allocate memory*[op:",
         "out of memory while trying to allocate",  # XLA
         "resource_exhausted*failed to allocate request for",
-        "out of memory allocating * bytes (allocated so far",  # CuPy
         "no executable batch size found",  # Accelerate
     ),
     (_LESS_GPU,),
-    types=("OutOfMemoryError",),
+    types=("OutOfMemoryError", "ResourceExhaustedError"),
 )
 SHM_FULL = Rule(
     Cause.SHM_FULL,
@@ -139,15 +137,14 @@ CRASH = Rule(
         "illegal instruction",
         "(core dumped)",
         "double free or corruption",
-        "free(): invalid",
+        "free(): ",
+        ": assertion `*' failed",
         "malloc(): ",
         "corrupted size vs. prev_size",
         "stack smashing detected",
         "terminate called after throwing",
     ),
-    (
-        "Check the input that was being read, and that compiled packages match each other. A smaller batch will not help.",
-    ),
+    ("Check the input that was being read, and that compiled packages match. A smaller batch will not help.",),
 )
 DEVICE_CRASH = Rule(
     Cause.NATIVE_CRASH,
@@ -161,6 +158,41 @@ KILLED = Rule(
     Cause.KILLED,
     "was killed from outside (SIGKILL), with no sign of memory pressure",
     advice=("Look for what sent the signal: a kill command, a scheduler or a time limit.",),
+)
+DEVICE_ASSERT = Rule(
+    Cause.USER_ERROR,
+    "failed a check on the GPU",
+    ("device-side assert triggered", "assertion `t >= 0 && t < n_classes` failed", "srcindex < srcselectdimsize"),
+    ("A label or token index is probably out of range. Run one batch on the CPU to see which.",),
+)
+DRIVER = Rule(
+    Cause.ENVIRONMENT,
+    "found no usable GPU, or a driver that does not match",
+    (
+        "cuda driver version is insufficient",
+        "nvidia driver on your system is too old",
+        "found no nvidia driver",
+        "no cuda gpus are available",
+        "no cuda-capable device is detected",
+        "not compiled with cuda enabled",
+        "torch.cuda.is_available() is false",
+        "no kernel image is available",
+        "driver/library version mismatch",
+        "couldn't communicate with the nvidia driver",
+        "invalid device ordinal",
+        "busy or unavailable",
+        "uncorrectable ecc error",
+        "loaded runtime cudnn library",
+        "cudnn version incompatibility",
+        "dnn library is not found",
+        "dnn library initialization failed",
+        "libdevice not found",
+        "unable to initialize backend",
+        "unknown backend*gpu",
+        "no supported gpu backend found",
+        "gpu device not found",
+    ),
+    ("Choose a runtime with a GPU, and install the framework's build for its CUDA version.",),
 )
 CUDA_LIBRARY = Rule(
     Cause.UNKNOWN,
@@ -198,12 +230,7 @@ DIVERGED = Rule(
 
 RULES = (
     # These come first because their messages, or those that follow in their wake, read like memory failures.
-    Rule(
-        Cause.USER_ERROR,
-        "failed a check on the GPU",
-        ("device-side assert triggered", "assertion `t >= 0 && t < n_classes` failed", "srcindex < srcselectdimsize"),
-        ("A label or token index is probably out of range. Run one batch on the CPU to see which.",),
-    ),
+    DEVICE_ASSERT,
     Rule(
         Cause.ENVIRONMENT,
         "could not load a library",
@@ -218,8 +245,8 @@ RULES = (
     ),
     Rule(
         Cause.ENVIRONMENT,
-        "ran out of file descriptors",
-        ("too many open files", "received 0 items of ancdata"),
+        "ran out of file descriptors or threads",
+        ("too many open files", "received 0 items of ancdata", "can't start new thread"),
         ("Close files after use. With a DataLoader, use fewer workers, and copy the batches that you keep.",),
     ),
     SHM_FULL,
@@ -238,6 +265,7 @@ RULES = (
         ("Delete old checkpoints and caches, or write elsewhere. On Drive, empty the bin too.",),
     ),
     WORKER_KILLED,
+    # CuPy and RAPIDS word a full GPU as others word full RAM.
     Rule(Cause.GPU_OOM, GPU_OOM.summary, ("(allocated so far", "bad_alloc*cuda error"), GPU_OOM.advice),
     HOST_OOM,
     Rule(
@@ -251,6 +279,12 @@ RULES = (
         (_LESS_GPU,),
     ),
     GPU_OOM,
+    Rule(
+        Cause.HOST_OOM,
+        HOST_OOM.summary,
+        ("^out of memory", "error: out of memory", "fatal: out of memory"),
+        HOST_OOM.advice,
+    ),
     WORKER_CRASHED,
     DEVICE_CRASH,
     Rule(
@@ -260,35 +294,7 @@ RULES = (
         ("Find what the other process was waiting for. For a loader, try num_workers=0.",),
     ),
     Rule(Cause.TIMED_OUT, "ran out of time", ("cancelled at*due to time limit",), ("Save checkpoints and resume.",)),
-    Rule(
-        Cause.ENVIRONMENT,
-        "found no usable GPU, or a driver that does not match",
-        (
-            "cuda driver version is insufficient",
-            "nvidia driver on your system is too old",
-            "found no nvidia driver",
-            "no cuda gpus are available",
-            "no cuda-capable device is detected",
-            "not compiled with cuda enabled",
-            "torch.cuda.is_available() is false",
-            "no kernel image is available",
-            "driver/library version mismatch",
-            "couldn't communicate with the nvidia driver",
-            "invalid device ordinal",
-            "busy or unavailable",
-            "uncorrectable ecc error",
-            "loaded runtime cudnn library",
-            "cudnn version incompatibility",
-            "dnn library is not found",
-            "dnn library initialization failed",
-            "libdevice not found",
-            "unable to initialize backend",
-            "unknown backend*gpu",
-            "no supported gpu backend found",
-            "gpu device not found",
-        ),
-        ("Choose a runtime with a GPU, and install the framework's build for its CUDA version.",),
-    ),
+    DRIVER,
     CUDA_LIBRARY,
     Rule(
         Cause.ENVIRONMENT,
@@ -343,7 +349,7 @@ RULES = (
     Rule(Cause.INTERRUPTED, "was interrupted", types=("KeyboardInterrupt",)),
 )
 
-# Read only where no exception explains the failure: words that many tools use, and what follows an abort.
+# Read only where no exception explains the failure, and only in the last lines: many tools say these and go on.
 LAST_RESORTS = (
     Rule(
         Cause.USER_ERROR,
@@ -363,7 +369,6 @@ LAST_RESORTS = (
         (": error: unrecognized arguments", ": error: argument ", ": error: the following arguments are required"),
         ("Compare the command with its --help.",),
     ),
-    CRASH,
 )
 
 # Lines that healthy runs print too. They never decide a cause.

@@ -17,6 +17,7 @@ MAX_STACKS = 8
 
 _THREAD = re.compile(r"(Current thread|Thread|Stack) (0x[0-9a-f]{1,16} )?.{0,80}\(most recent call first\):")
 _FRAME = re.compile(r'  File "(.{1,600})", line (\d{1,9}|\?\?\?) in (.{1,600})')
+_PHASE_FUNCTION = re.compile(r"_?(?:run_|do_)?([a-z]{3,10})(?:_(?:one_)?(step|batch|loop|epoch|model|fn))?")
 _ESCAPED = re.compile(r"\\(?:x([0-9a-f]{2})|u([0-9a-f]{4})|U(000[0-9a-f]{5}))")
 
 
@@ -51,18 +52,19 @@ def is_users(frame: Frame) -> bool:
 
 
 def phase(frames: Sequence[Frame]) -> Phase | None:
-    """What the innermost telling frame says. A name for both, such as train_and_evaluate, says nothing."""
+    """What the innermost telling frame says. Most names that hint at a phase are no proof of it."""
     for frame in reversed(frames):
         if frame.function in ("backward", "_engine_run_backward") or ".backward(" in frame.text:
             return "train"
-        named = {phase_of(word) for word in frame.function.split("_")} - {None}
-        if named == {"eval"} and not frame.function.lstrip("_").startswith(("test_", "validate_", "infer_")):
-            return "eval"
-        if frame.function in ("test_step", "test_loop", "test_model", "test_epoch", "validate_epoch"):
-            return "eval"
-        # A function called train() often evaluates too, so only the name of a single step is proof of training.
-        if named == {"train"} and "step" in frame.function:
-            return "train"
+        name = _PHASE_FUNCTION.fullmatch(frame.function)
+        named = phase_of(name[1]) if name else None
+        # train() often evaluates too, and some models call their own predict() while they train.
+        if (
+            name
+            and named
+            and (name[2] in ("step", "batch") or (named == "eval" and name[1][:5] not in ("predi", "infer")))
+        ):
+            return named
     return None
 
 
@@ -76,15 +78,14 @@ def useful(stacks: Iterable[Stack]) -> tuple[Stack, ...]:
     return tuple(kept.values())[:MAX_STACKS]
 
 
-def own_frames(stack: Stack) -> tuple[Frame, ...]:
+def own_frames(frames: tuple[Frame, ...]) -> tuple[Frame, ...]:
     """A forked worker's stack begins with its parent's frames, which say nothing of the worker."""
-    starts = [index for index, frame in enumerate(stack.frames) if frame.function == "_worker_loop"]
-    return stack.frames[starts[-1] :] if starts else stack.frames
+    starts = [index for index, frame in enumerate(frames) if frame.function == "_worker_loop"]
+    return frames[starts[-1] :] if starts else frames
 
 
 def _trimmed(frames: tuple[Frame, ...]) -> tuple[Frame, ...]:
-    frames = own_frames(Stack(0, "cell", frames))
-    frames = tuple(frame for frame in frames if not frame.file.startswith(places.PACKAGE))
+    frames = tuple(frame for frame in own_frames(frames) if not frame.file.startswith(places.PACKAGE))
     users = [index for index, frame in enumerate(frames) if is_users(frame)]
     if not users:
         return frames[-4:]

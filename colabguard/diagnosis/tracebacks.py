@@ -14,7 +14,7 @@ from colabguard.records import Error, Frame
 _HEADER = "Traceback (most recent call last)"
 _LINKS = ("During handling of the above exception", "The above exception was the direct cause")
 _SURVIVED = ("Exception ignored", "Exception in thread", "--- Logging error ---", "Error in atexit")
-_MESSAGE_LINES = 300
+_MESSAGE_LINES = 600
 
 _FRAMES = (
     re.compile(r'\s{1,8}File "(?P<file>.{1,600}?)", line (?P<line>\d{1,9})(?:, in (?P<function>\S{1,200}))?'),
@@ -126,6 +126,8 @@ def _message_end(lines: Sequence[str], start: int) -> int:
 
 
 def is_progress(line: str) -> bool:
+    if line.startswith("    ") and not line.lstrip()[:1].isdigit():
+        return False  # a line of source
     found = progress.read(line)
     return len(found) > 1 or "loss" in found or (bool(found) and line.lower().startswith(("epoch", "step", "iter")))
 

@@ -8,7 +8,7 @@ from typing import NamedTuple
 from colabguard import units
 from colabguard.run import Attempt, Sample
 
-MIN_STEPS = 20
+MIN_STEPS = 10
 MIN_GROWTH = 50 * units.MB
 _PARTS = 6
 

@@ -1,0 +1,20 @@
+import pytest
+
+from colabguard.run import Attempt, Run
+from colabguard.runtime import Gpu, Runtime
+from colabguard.units import GB, GiB
+
+
+@pytest.fixture
+def make_run():
+    """A run of one attempt on a machine like Colab's smallest."""
+
+    def make(samples=(), gpu=False, ram_limit=10 * GB, **attempt):
+        gpus = (Gpu("Tesla T4", 15 * GiB),) if gpu else ()
+        runtime = Runtime("colab", "Colab", 2, 12 * GB, 11 * GB, 6 * GB, 6 * GB, 50 * GB, gpus)
+        run = Run(runtime, ram_limit, 6, attempts=[Attempt(1, **attempt)])
+        for sample in samples:
+            run.attempts[0].curve.add(sample)
+        return run
+
+    return make

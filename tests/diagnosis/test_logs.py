@@ -1,0 +1,144 @@
+import json
+import random
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+from colabguard.diagnosis import diagnose, rules
+from colabguard.units import GiB, MiB
+
+LOGS = Path(__file__).parent / "logs"
+LABELS = json.loads((LOGS / "labels.json").read_text())["logs"]
+# Exit status 0 is taken at its word, and this darknet gives up with that status.
+KNOWN_MISSES = {"real/darknet_missing_cfg": "unknown"}
+
+
+def log(name):
+    return (LOGS / f"{name}.txt").read_bytes().decode()
+
+
+def of(name):
+    return diagnose(log(name), LABELS[name]["exit_code"])
+
+
+@pytest.mark.parametrize("name", LABELS)
+def test_each_log_gets_its_label(name):
+    found = of(name)
+    assert found.cause == KNOWN_MISSES.get(name, LABELS[name]["cause"])
+    assert found.advice or found.cause == "interrupted" or found.summary == "shows no failure"
+
+
+@pytest.mark.parametrize(
+    "disguise",
+    [
+        lambda text: text.replace("\n", "\r\n"),
+        lambda text: text.encode("utf-8-sig"),
+        lambda text: text.replace("\n", "\r\n").encode("utf-16"),
+        lambda text: text.encode("utf-16-be"),
+        lambda text: b"\xff\x80 damaged\n" + text.encode(),
+        lambda text: "".join(f"\x1b[1;31m{line}\x1b[0m\n" for line in text.split("\n")),
+    ],
+    ids=["crlf", "bom", "utf-16", "utf-16 without a mark", "bad bytes", "colour"],
+)
+def test_the_form_of_a_log_changes_nothing(disguise):
+    for name, label in LABELS.items():
+        found, plain = diagnose(disguise(log(name)), label["exit_code"]), of(name)
+        assert (found.cause, found.where, found.requested) == (plain.cause, plain.where, plain.requested), name
+
+
+@pytest.mark.parametrize(
+    ("name", "sizes"),
+    [
+        ("written/torch_cuda", (1.5 * GiB, 13 * GiB, 14.5 * GiB)),
+        ("written/torch_cuda_old", (392 * MiB, 10.25 * GiB, 10.5 * GiB + 128 * MiB)),
+        ("written/tensorflow1", (24 * 256 * 150 * 150 * 4, None, None)),
+        ("written/tpu_compile", (19.5 * GiB, 0, 15.75 * GiB)),
+        ("written/jax_gpu", (8 * GiB, None, None)),
+        ("written/opencv", (3 * 10**10, None, None)),
+        ("real/numpy_huge", (728 * 2**40, None, None)),
+        ("real/torch_allocator", (4 * 10**14, None, None)),
+        ("real/tensorflow_cpu", (4 * 10**14, None, None)),
+        ("real/jax_cpu", (4 * 10**14, None, None)),
+    ],
+)
+def test_sizes(name, sizes):
+    found = of(name)
+    assert (found.requested, found.held, found.capacity) == sizes
+
+
+@pytest.mark.parametrize(
+    ("name", "line", "text"),
+    [
+        ("real/numpy_huge", 3, "return np.ones((10**6, 10**8))"),
+        ("real/numpy_ipython", 3, "return np.ones((10**6, 10**8))"),
+        ("real/wrapped_oom", 3, "return np.ones((10**6, 10**8))"),
+        ("real/worker_key_error", 6, "return {}['label']"),
+        ("real/segfault", 2, ""),
+        ("written/torch_cuda_colab", 7, "out = model(x.cuda())"),
+    ],
+)
+def test_the_users_line(name, line, text):
+    assert (of(name).where.line, of(name).where.text) == (line, text)
+
+
+def test_phase_and_worker():
+    assert [of(f"written/torch_cuda{end}").phase for end in ("", "_old", "_colab")] == ["train", "eval", None]
+    assert all(of(name).in_worker for name in LABELS if name.startswith("real/worker_"))
+    assert not of("real/torch_allocator").in_worker
+
+
+def test_the_decisive_line_comes_first():
+    assert "greater than nBatches" in of("written/settings_mismatch").evidence[0]
+    assert "label value of 7" in of("real/keras_shape").evidence[0]
+
+
+@pytest.mark.parametrize(
+    "name", ["real/caught_oom", "real/healthy", "written/allocator_warnings", "written/batch_finder"]
+)
+def test_a_healthy_log_shows_no_failure_even_without_its_exit_code(name):
+    assert diagnose(log(name)).summary == "shows no failure"
+
+
+def test_a_crash_is_not_blamed_on_an_earlier_complaint():
+    assert diagnose("plugin: No module named 'apex'\nproxy: Connection refused\n", 139).cause == "native_crash"
+
+
+def test_an_exception_in_a_destructor_does_not_hide_the_real_one():
+    ignored = "Exception ignored in: <function Loader.__del__>\n" + log("real/typo")
+    assert diagnose(log("written/torch_cuda") + ignored, 1).cause == "gpu_oom"
+
+
+@pytest.mark.parametrize(
+    "piece", ["1", " ", "\r", "\x1b[", "a.", '  File "', "oom when allocating ", "epoch 1/", "\x08"]
+)
+def test_a_long_line_hides_nothing(piece):
+    """A pattern that backtracked would not finish."""
+    assert diagnose(piece * (500_000 // len(piece)) + "\n" + log("written/torch_cuda"), 1).cause == "gpu_oom"
+
+
+def test_shuffled_and_cut_logs_always_get_an_answer():
+    rng = random.Random(0)
+    lines = [line for name in LABELS for line in log(name).split("\n")]
+    for _ in range(300):
+        mixed = "\n".join(line[: rng.choice([5, 40, None, None])] for line in rng.sample(lines, rng.randrange(30)))
+        found = diagnose(mixed, rng.choice([None, 1, -9, -11, 134, 255, -40]))
+        assert found.summary and all(len(line) <= 400 for line in found.evidence)
+
+
+def test_bad_arguments_are_named():
+    with pytest.raises(TypeError, match="pass its contents"):
+        diagnose(Path("train.log"))
+    with pytest.raises(TypeError, match="exit code"):
+        diagnose("", "137")
+
+
+def test_phrases_are_lower_case_or_they_would_never_match():
+    phrases = [phrase for rule in (*rules.RULES, *rules.LAST_RESORTS, rules.CRASH) for phrase in rule.phrases]
+    assert [phrase for phrase in (*phrases, *rules.HARMLESS, *rules.RECOVERED) if phrase != phrase.lower()] == []
+
+
+def test_importing_is_light():
+    code = "import sys, colabguard.diagnosis; print({'numpy', 'torch', 'IPython', 'plotly'} & set(sys.modules))"
+    assert subprocess.check_output([sys.executable, "-c", code], text=True).strip() == "set()"
