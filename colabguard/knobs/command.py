@@ -13,7 +13,7 @@ from typing import TYPE_CHECKING
 from colabguard.knobs import configs, shell
 from colabguard.knobs.configs.copies import write_copy
 from colabguard.knobs.configs.document import contents
-from colabguard.knobs.fitting import fit_once, knob_at
+from colabguard.knobs.fitting import OPENED, fit_once, knob_at
 from colabguard.knobs.flags import COMMAND_LINE, fit_flags
 from colabguard.knobs.programs import ASSIGNMENT, SHELLS, is_tool, program_index, script_index, spans_nodes
 from colabguard.places import PACKAGE, describe
@@ -25,7 +25,6 @@ if TYPE_CHECKING:
 __all__ = ["fit_argv", "fit_command", "preview", "spans_nodes"]
 
 BOOT = os.path.join(PACKAGE, "worker", "boot")
-OPENED = "opened:"  # the fact that Python's open() read this config, so that its path can stay as it is
 _UNKNOWN = "\0"  # stands for a word that only the shell can expand
 _LONGEST_ARGUMENT = 120_000  # Linux allows 128 KiB
 
@@ -109,9 +108,8 @@ class _Fitter:
             self.probe.emit("multinode")
         if self.visit:
             self.visit(program, self.cwd, self.probe)
-        script = script_index(program)
         flags = fit_flags(program, self.cwd, self.probe, place)
-        fitted = [[word if index in (0, script) else self.config(word)] for index, word in enumerate(flags)]
+        fitted = [[self.config(word) if _may_be_config(program, index) else word] for index, word in enumerate(flags)]
         for index, words in self.shell_script(program).items():
             fitted[index] = words
         return before + fitted
@@ -143,7 +141,7 @@ class _Fitter:
             return {0: [*shebang, "-c", text, argv[0]]} if text else {}
         operands = (i for i in range(1, len(argv)) if argv[i][:1] not in "-+")
         index = next((i for i in operands if not re.fullmatch(r"[-+]\w*[oO]", argv[i - 1])), 0)
-        if not index or argv[index] == _UNKNOWN:
+        if not index or _UNKNOWN in argv[index]:
             return {}
         if any(re.fullmatch(r"-\w*c\w*", option) for option in argv[1:index]):
             return {index: [replace(self).text(argv[index])]}
@@ -167,16 +165,25 @@ class _Fitter:
         data = contents(path)
         if not data or b"\0" in data or len(data) > _LONGEST_ARGUMENT or path in self.scripts:
             return None
+        if sourced and b"BASH_SOURCE" in data:  # it would take the copy's folder for its own
+            return None
         text = replace(self, scripts=(*self.scripts, path)).text(os.fsdecode(data))
         if text == os.fsdecode(data):
             return None
-        # Bash sets BASH_SOURCE only for the file that it reads.
-        if not sourced:
+        if not sourced:  # under -c, bash leaves BASH_SOURCE empty
             return re.sub(r"\$(\{?)BASH_SOURCE\b(?:\[0\])?(?!\[)", r"$\g<1>0", text)
         try:
             return write_copy(path, os.fsencode(text), self.probe.folder, neighbours=True)
         except OSError:
             return None
+
+
+def _may_be_config(argv: Sequence[str], index: int) -> bool:
+    """A Python file is a config where a script is given it or its name says so. Otherwise it is code to be run."""
+    script = script_index(argv) if argv[index].endswith(".py") else -1
+    if script is None:
+        return index > 0 and bool(re.search("conf|cfg", " ".join(argv[index - 1 : index + 1]), re.IGNORECASE))
+    return index > max(script, 0)
 
 
 def _argument(word: shell.Word, variables: dict[str, str]) -> str:

@@ -15,6 +15,7 @@ if TYPE_CHECKING:
     from colabguard.worker.probe import Probe
 
 SINK_ONLY = "sink-only:batch"  # remembered by a sink that keeps the effective batch, which needs the size as written
+OPENED = "opened:"  # with a path: a hook saw Python read that file, so a command can keep naming it
 
 
 def knob_at(keys: Sequence[str], value: object, name: str, place: str, origin: Origin, probe: Probe) -> Knob | None:

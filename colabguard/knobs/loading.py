@@ -13,6 +13,7 @@ from typing import TYPE_CHECKING, Any
 
 from colabguard.knobs.command import fit_argv
 from colabguard.knobs.configs.document import contents
+from colabguard.knobs.fitting import OPENED
 from colabguard.knobs.source import fit_code
 from colabguard.places import is_users
 
@@ -37,16 +38,17 @@ def watch_main_script(probe: Probe) -> None:
     But first it asks the path hooks whether the script is a folder or an archive, and on a yes it leaves the
     rest to runpy. We say yes only when a size is lowered.
     """
-    script = sys.argv[0]
+    waiting = [os.path.abspath(sys.argv[0])]
 
     def hook(path: str) -> Any:
-        if os.path.abspath(path) == os.path.abspath(script):
+        if waiting and os.path.abspath(path) in waiting:
+            waiting.clear()
             if code := _fitted(path, probe):
                 _take_over(code, path)
                 return hook
         raise ImportError
 
-    if os.path.isfile(script):
+    if os.path.isfile(sys.argv[0]):
         sys.path_hooks.append(hook)
 
 
@@ -59,7 +61,11 @@ def _take_over(code: CodeType, path: str) -> None:
         sys.path[:1] = [] if getattr(sys.flags, "safe_path", False) else [os.path.dirname(os.path.realpath(path))]
         namespace = vars(sys.modules["__main__"])
         namespace.update(__file__=path, __cached__=None, __loader__=SourceFileLoader("__main__", path))
-        exec(code, namespace)
+        try:
+            exec(code, namespace)
+        finally:
+            with contextlib.suppress(Exception):
+                sys.stdout.flush()  # as Python does for a script, so that output comes before a traceback
 
     usual = runpy._run_module_as_main  # type: ignore[attr-defined]
     runpy._run_module_as_main = run  # type: ignore[attr-defined]
@@ -67,6 +73,8 @@ def _take_over(code: CodeType, path: str) -> None:
 
 def _fitted(path: str, probe: Probe) -> CodeType | None:
     source = contents(path) if is_users(path) else None
+    if source and os.path.basename(path) in map(os.path.basename, (word.split("=")[-1] for word in sys.argv[1:])):
+        probe.remember(OPENED + os.path.realpath(path))  # a config that is imported by the name given
     return fit_code(source, path, probe) if source else None
 
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import re
 
 from colabguard.records import Kind, Phase
@@ -12,7 +13,7 @@ _EVAL |= {"dev", "predict", "prediction", "infer", "inference"}
 _TRAIN = {"train", "training", "fit"}
 _FILLER = {"mini", "micro", "default", "data", "loader", "dataloader", "loading", "global", "local"}
 _IGNORED = _EVAL | _TRAIN | _FILLER
-_PER_DEVICE = re.compile(r"\b(?:per )?(?:device|gpu|card|replica|core|rank|tpu)\b")
+_PER_DEVICE = re.compile(r"\b(?:(?:per )?(?:device|gpu)|per (?:card|replica|core|rank|tpu))\b")
 _SAMPLES_PER = re.compile(r"(?:samples|images|imgs|ims) per (?:gpu|device|batch)")
 _KINDS: dict[str, Kind] = {
     **dict.fromkeys(["batchsize", "batch", "bs", "bsz", "bsize", "batchsz", "minibatch", "minibatchsize"], "batch"),
@@ -26,6 +27,7 @@ def words(text: str) -> list[str]:
     return [word.lower() for word in _WORD.findall(text)]
 
 
+@functools.lru_cache(maxsize=8192)
 def kind_of(name: str, batch_name: str | None = None) -> Kind | None:
     """What a variable, flag or key of this name sizes. `batch_name` is the user's --batch."""
     if batch_name and _plain(name) == _plain(batch_name):

@@ -21,6 +21,7 @@ _TOOLS = re.compile(
 )
 _NODE_FLAG = re.compile(r"--(?:nnodes|num[-_]machines|num[-_]nodes|nodes|trainer\.num_nodes)(?:=(.*))?")
 _NODE_VARIABLES = ("GROUP_WORLD_SIZE", "SLURM_STEP_NUM_NODES", "PET_NNODES")
+_RUNNERS = ("cProfile", "profile", "pdb", "trace", "memory_profiler")
 _LAUNCHERS = {"torchrun", "accelerate", "deepspeed", "srun", "sbatch", "fabric", "lightning"}
 
 
@@ -51,7 +52,7 @@ def script_index(argv: Sequence[str]) -> int | None:
     """Where the Python file stands that is run, by itself, by Python or by a launcher."""
     name = _name(argv)
     launches = name in _LAUNCHERS or name.startswith(("torch.distributed.", "accelerate.")) or "run" in argv[1:2]
-    if launches or argv[0].endswith(".py") or (is_python(argv[0]) and not module_of(argv)):
+    if launches or argv[0].endswith(".py") or (any(map(is_python, argv)) and module_of(argv) in (None, *_RUNNERS)):
         return next((index for index, word in enumerate(argv) if word.endswith(".py")), None)
     return None
 

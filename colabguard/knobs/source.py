@@ -15,7 +15,7 @@ from typing import TYPE_CHECKING, Any
 
 from colabguard.knobs.fitting import fit, fit_once, is_copy, knob_at
 from colabguard.knobs.names import mentions_size
-from colabguard.knobs.sites import Site, find_sites
+from colabguard.knobs.sites import Function, Site, find_sites
 from colabguard.places import describe
 from colabguard.records import Origin
 
@@ -64,12 +64,12 @@ def _compile(tree: ast.Module, filename: str, flags: int) -> CodeType | None:
     try:
         with warnings.catch_warnings():
             warnings.simplefilter("ignore")
-            return compile(tree, filename, "exec", flags, dont_inherit=True)  # type: ignore[no-any-return]
+            return compile(tree, filename, "exec", flags, dont_inherit=True)
     except (SyntaxError, ValueError, RecursionError):
         return None
 
 
-def _sites(tree: ast.Module, probe: Probe, namespace: Mapping[str, Any] | None) -> list[Site]:
+def _sites(tree: ast.AST, probe: Probe, namespace: Mapping[str, Any] | None) -> list[Site]:
     try:
         return find_sites(tree, probe.plan.batch_name, namespace)
     except RecursionError:  # generated code can nest deeper than a walk in Python reaches
@@ -124,10 +124,13 @@ def _fit_body(function: FunctionType, probe: Probe) -> None:
     last = max((line or 0 for each in _codes(code) for _, _, line in each.co_lines()), default=0)
     if not mentions_size("".join(lines[code.co_firstlineno - 1 : last]), probe.plan.batch_name):
         return
+    definition = _definition(_definitions("".join(lines)), code)
+    if definition is None or not _sites(definition, probe, function.__globals__):
+        return
     # The whole file is compiled again, so that closures, super() and private names come out as they were.
     tree = parse("".join(lines))
     flags = code.co_flags & __future__.annotations.compiler_flag | ast.PyCF_ALLOW_TOP_LEVEL_AWAIT
-    if tree is None or (definition := _definition(tree, code)) is None:
+    if tree is None or (definition := _definition(ast.walk(tree), code)) is None:
         return
     body = definition.body if isinstance(definition.body, list) else [definition.body]
     inside = {id(node) for statement in body for node in ast.walk(statement)}
@@ -139,11 +142,18 @@ def _fit_body(function: FunctionType, probe: Probe) -> None:
         probe.on_close(functools.partial(setattr, function, "__code__", code))
 
 
-def _definition(tree: ast.Module, code: CodeType) -> Any:
+@functools.lru_cache(maxsize=4)
+def _definitions(source: str) -> list[ast.AST]:
+    """Shared by all the functions of a file, so never changed."""
+    tree = parse(source)
+    return [node for node in ast.walk(tree) if isinstance(node, Function)] if tree else []
+
+
+def _definition(nodes: Iterable[ast.AST], code: CodeType) -> Any:
     found = [
         node
-        for node in ast.walk(tree)
-        if isinstance(node, (ast.FunctionDef, ast.AsyncFunctionDef, ast.Lambda))
+        for node in nodes
+        if isinstance(node, Function)
         and getattr(node, "name", "<lambda>") == code.co_name
         and [*getattr(node, "decorator_list", ()), node][0].lineno == code.co_firstlineno
     ]

@@ -14,9 +14,10 @@ from types import TracebackType
 from typing import Any
 
 from colabguard.knobs.command import BOOT, fit_argv, fit_command
+from colabguard.knobs.configs.ledger import redirect, written
 from colabguard.knobs.flags import fit_flags
 from colabguard.knobs.loading import watch_loading, watch_main_script
-from colabguard.knobs.opening import redirect, watch_files, written
+from colabguard.knobs.opening import watch_files
 from colabguard.knobs.parsers import watch_parsers
 from colabguard.knobs.programs import is_installer, is_tool, spans_nodes
 from colabguard.places import PACKAGE
@@ -99,8 +100,11 @@ def _without_our_frames(traceback: TracebackType | None) -> TracebackType | None
     while traceback:
         entries.append(traceback)
         traceback = traceback.tb_next
+    ours = False
     for entry in reversed(entries):
-        if not entry.tb_frame.f_code.co_filename.startswith(PACKAGE + os.sep):
+        file = entry.tb_frame.f_code.co_filename
+        ours = file.startswith(PACKAGE + os.sep) or (ours and file.startswith("<frozen importlib"))
+        if not ours:
             entry.tb_next, traceback = traceback, entry
     return traceback
 

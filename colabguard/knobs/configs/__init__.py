@@ -2,9 +2,11 @@
 
 from __future__ import annotations
 
+import itertools
 import os
 import re
 from collections.abc import Iterator
+from dataclasses import replace
 from typing import TYPE_CHECKING
 
 from colabguard.knobs.configs import darknet
@@ -12,16 +14,20 @@ from colabguard.knobs.configs.copies import write_copy
 from colabguard.knobs.configs.document import LARGEST, Document, is_config, load, size_of
 from colabguard.knobs.configs.formats import Setting
 from colabguard.knobs.fitting import fit, is_copy, knob_at
-from colabguard.knobs.names import phase_of
+from colabguard.knobs.names import phase_of, words
 from colabguard.places import describe
 from colabguard.records import Knob, Origin
 
 if TYPE_CHECKING:
     from colabguard.worker.probe import Probe
 
-__all__ = ["LARGEST", "fit_copy", "fit_document", "is_config", "knobs_in", "read"]
+__all__ = ["LARGEST", "fit_copy", "fit_document", "is_config", "is_named_as_config", "knobs_in", "read"]
 
-_NAMED_AS_CONFIG = re.compile(r"conf|cfg|param|setting|option|hyp|args", re.IGNORECASE)
+_MOST_KNOBS = 100  # a file with more is a log or a dataset
+
+
+def is_named_as_config(path: str) -> bool:
+    return bool(re.search("conf|cfg|param|setting|option|hyp|args", os.path.basename(path), re.IGNORECASE))
 
 
 def read(path: str, probe: Probe) -> Document | None:
@@ -29,22 +35,25 @@ def read(path: str, probe: Probe) -> Document | None:
     path = os.path.abspath(path)
     if (size_of(path) or 0) > LARGEST:
         # Large JSON is nearly always a dataset, which deserves no remark.
-        if not path.lower().endswith(".json") or _NAMED_AS_CONFIG.search(os.path.basename(path)):
+        if not path.lower().endswith(".json") or is_named_as_config(path):
             probe.note(f"{describe(path)} is over {LARGEST // 10**6} MB, so it was not searched for sizes.")
         return None
     document = load(path, probe.plan.batch_name)
     return document if document and not is_copy(path, probe) else None
 
 
-def knobs_in(document: Document, probe: Probe) -> Iterator[tuple[Setting, Knob]]:
+def knobs_in(document: Document, probe: Probe) -> list[tuple[Setting, Knob]]:
+    found = list(itertools.islice(_knobs(document, probe), _MOST_KNOBS + 1))
+    return found if len(found) <= _MOST_KNOBS else []
+
+
+def _knobs(document: Document, probe: Probe) -> Iterator[tuple[Setting, Knob]]:
     for setting in document.settings:
         keys = setting.keys
-        if len(keys) > 1 and keys[-1].isalpha() and len(keys[-1]) <= 10 and phase_of(keys[-1]):
+        if len(keys) > 1 and phase_of(keys[-1]) and len(words(keys[-1])) == 1:
             keys = (*keys[:-2], keys[-1], keys[-2])  # batch_size: {train: 64, val: 128}
-        if knob_at(keys, setting.value, "", "", Origin.CONFIG, probe):  # the line is counted only for a size
-            name, place = ".".join(setting.keys), document.place(setting)
-            if knob := knob_at(keys, setting.value, name, place, Origin.CONFIG, probe):
-                yield setting, knob
+        if knob := knob_at(keys, setting.value, setting.name, "", Origin.CONFIG, probe):
+            yield setting, replace(knob, place=document.place(setting))
 
 
 def fit_document(document: Document, probe: Probe) -> bytes | None:

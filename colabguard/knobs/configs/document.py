@@ -11,7 +11,7 @@ from dataclasses import dataclass
 
 from colabguard.knobs.configs import formats
 from colabguard.knobs.configs.formats import Setting
-from colabguard.knobs.names import kind_of, mentions_size
+from colabguard.knobs.names import mentions_size
 from colabguard.places import describe
 
 LARGEST = 1_000_000  # bytes
@@ -39,10 +39,6 @@ class Document:
         for (start, end), new in sorted(edits.items(), reverse=True):
             text = text[:start] + new + text[end:]
         return self.mark + text.encode(_MARKS.get(self.mark, "utf-8"), "surrogateescape")
-
-    def sizes(self, batch_name: str | None) -> dict[str, Setting]:
-        """The settings that are sizes, by their dotted keys."""
-        return {".".join(each.keys): each for each in self.settings if kind_of(each.keys[-1], batch_name)}
 
 
 def is_config(path: str) -> bool:

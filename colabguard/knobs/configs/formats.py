@@ -34,6 +34,10 @@ class Setting:
     start: int  # of the digits in the text
     end: int
 
+    @property
+    def name(self) -> str:
+        return ".".join(self.keys)
+
 
 def braces(text: str, start: int = 0, keys: Keys = (), *, one: bool = False) -> Iterator[Setting]:
     """JSON, protobuf text, and the inline tables of YAML and TOML. `one` stops where the first table closes."""
