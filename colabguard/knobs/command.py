@@ -26,6 +26,7 @@ __all__ = ["fit_argv", "fit_command", "preview", "spans_nodes"]
 
 BOOT = os.path.join(PACKAGE, "worker", "boot")
 _UNKNOWN = "\0"  # stands for a word that only the shell can expand
+_OUTPUT = re.compile(r"-o|-*(?:\w+[-_.])*(?:out|output|outfile|save|dump|export|results?|report)(?:[-_]\w+)*")
 _LONGEST_ARGUMENT = 120_000  # Linux allows 128 KiB
 
 
@@ -180,6 +181,9 @@ class _Fitter:
 
 def _may_be_config(argv: Sequence[str], index: int) -> bool:
     """A Python file is a config where a script is given it or its name says so. Otherwise it is code to be run."""
+    flag = argv[index].partition("=")[0] if "=" in argv[index] else argv[index - 1] if index else ""
+    if _OUTPUT.fullmatch(flag):  # what the program writes must not go to a copy
+        return False
     script = script_index(argv) if argv[index].endswith(".py") else -1
     if script is None:
         return index > 0 and bool(re.search("conf|cfg", " ".join(argv[index - 1 : index + 1]), re.IGNORECASE))

@@ -21,7 +21,8 @@ if TYPE_CHECKING:
 
 # They pass a file on or show it, and take no size from it.
 _CARRIERS = {"shutil", "zipfile", "tarfile", "filecmp", "distutils", "setuptools", "tokenize", "linecache"}
-_BETWEEN = {"pathlib", "codecs", "io", "colabguard"}
+_CARRIERS |= {"colabguard"}
+_BETWEEN = {"pathlib", "pathlib._local", "pathlib._abc", "codecs", "colabguard.worker.probe", __name__}
 
 
 def watch_files(probe: Probe) -> None:
@@ -73,9 +74,9 @@ def _renaming(probe: Probe, original: Callable[..., Any], /, *args: Any, **kwarg
 def _handles_sizes(frame: FrameType | None, path: str) -> bool:
     if path.endswith(".py") and not any(word in path.lower() for word in ("conf", "cfg")):
         return False  # code, which is fitted when it is compiled
-    while frame and (package := str(frame.f_globals.get("__name__")).partition(".")[0]) in _BETWEEN:
+    while frame and (module := str(frame.f_globals.get("__name__"))) in _BETWEEN:
         frame = frame.f_back
-    return frame is None or package not in _CARRIERS
+    return frame is None or module.partition(".")[0] not in _CARRIERS
 
 
 def _after_closing(file: Any, callback: Callable[[], None]) -> None:

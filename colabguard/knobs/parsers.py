@@ -8,7 +8,7 @@ from collections.abc import Callable
 from typing import TYPE_CHECKING, Any
 
 from colabguard.knobs.fitting import fit_once, knob_at
-from colabguard.knobs.flags import COMMAND_LINE
+from colabguard.knobs.flags import COMMAND_LINE, retract_b
 from colabguard.knobs.names import kind_of
 from colabguard.places import describe, users_frame
 from colabguard.records import Origin
@@ -31,6 +31,8 @@ def _fit(probe: Probe, key: str, flags: list[str], value: Any, declared: str = "
     number = int(value) if type(value) is str and value.isdecimal() and len(value) < 10 else value
     place = declared if declared and not given else COMMAND_LINE
     knob = knob_at(key.split("."), number, name, place, Origin.FLAG, probe)
+    if knob is None and given == "-b" and len(flags) > 1 and type(number) is int:
+        retract_b(number, probe)
     if knob is None or (new := fit_once(knob, probe)) == number:
         return value
     return type(value)(new)

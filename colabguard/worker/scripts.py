@@ -71,7 +71,7 @@ def start(folder: str) -> None:
     if is_installer(sys.orig_argv):
         os.environ.pop(ENVIRONMENT, None)  # nor are the builds that it starts any of our business
         return
-    if is_tool(sys.orig_argv):
+    if is_tool(sys.orig_argv) or is_tool(sys.argv):
         return
     probe = install(folder, "script")
     probe.arm_stacks()

@@ -40,6 +40,7 @@ def test_a_flag_is_lowered_and_nothing_else_changes(attempt, command):
         "echo batch=64 --batch-size 64",
         "sed -i 's/batch=64/batch=32/' a.yaml && grep batch=64 a.yaml; cp a.yaml b.yaml; cat a.yaml",
         "dd if=a of=b bs=64",
+        "trainer -o a.yaml --output-file=a.yaml --save_config a.yaml",
         "python -m pip install x --batch 64",
         "python beam.py -b 64",
         "python t.py --batch-size -1 --max_batches 64 --name 'batch=64 run' > a.yaml",

@@ -91,6 +91,18 @@ def test_a_parsers_result_is_lowered_once(attempt, write, parser):
             assert retry.changes == {("--batch-size", "t.py, line 3", 64, 16)}
 
 
+def test_a_parser_can_show_that_b_is_no_batch(attempt, write):
+    write(
+        "options.py",
+        PARSERS["argparse"].replace("'-s', '--batch-size'", "'-b', '--beam'").replace("batch_size", "beam"),
+    )
+    write("t.py", "import options")
+    first = attempt()
+    assert first.output("python t.py -b 64") == "64"
+    assert [(knob["name"], knob["value"]) for knob in first.events("stale")] == [("-b", 64)]
+    assert attempt((64, 8), facts=first.facts).output("python t.py -b 64") == "64"
+
+
 def test_a_value_that_only_the_shell_knows_is_lowered_in_python(attempt, write):
     write("t.py", "import sys; print(sys.argv[2])")
     assert attempt((64, 8)).output("python t.py --batch $(echo 64)") == "8"
