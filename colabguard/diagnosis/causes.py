@@ -40,8 +40,8 @@ def diagnose(log: str | bytes, exit_code: int | None = None) -> Diagnosis:
 
 def from_log(lines: Sequence[str], exit_code: int | None) -> Diagnosis:
     """How the program ended decides what to believe: a signal outranks an exception that was printed before it."""
-    lines = matching.last_stretch(lines)
     number = signal_of(exit_code)
+    lines = matching.last_stretch(lines, failed=bool(exit_code) and not number)
     ending = [line for line in lines if line][-3:]
     killed = next((line for line in reversed(ending) if _KILLED.search(line)), None)
     chains = [chain for chain in tracebacks.parse(lines) if not chain.survived]

@@ -26,14 +26,16 @@ def problems(evidence: Evidence) -> list[str]:
     program = _program(evidence)
     if not program:
         return []
-    found = list(islice(_check(program, bool(gave_up(evidence))), MAX_PROBLEMS + 1))
+    found = list(islice(_check(program, bool(unreadable(evidence))), MAX_PROBLEMS + 1))
     return found if len(found) <= MAX_PROBLEMS else [*found[:MAX_PROBLEMS], "There are more problems than these."]
 
 
-def gave_up(evidence: Evidence) -> str | None:
-    """The original darknet exits with status 0 when it cannot read a file. This is its complaint, if it did."""
-    ending = text.lines(evidence.log[-4000:])[-6:]
-    return next((line for line in ending if line.startswith(("Couldn't open file: ", 'Cannot load image "'))), None)
+def unreadable(evidence: Evidence) -> str | None:
+    """Darknet's complaint about a file that it could not read. It then stops or goes on, with status 0 either way."""
+    if not _program(evidence):
+        return None
+    complaints = ("Couldn't open file: ", 'Cannot load image "')
+    return next((text.shorten(line) for line in text.lines(evidence.log) if line.startswith(complaints)), None)
 
 
 def _program(evidence: Evidence) -> Program | None:
@@ -63,7 +65,7 @@ def _is_darknet(path: str) -> bool:
     return os.path.basename(path) in ("darknet", "darknet.exe")
 
 
-def _check(program: Program, unreadable: bool) -> Iterator[str]:
+def _check(program: Program, complained: bool) -> Iterator[str]:
     root = Path(program.cwd)
     cfg = next((word for word in program.argv if word.endswith(".cfg")), None)
     sections = _sections(root / cfg) if cfg else []
@@ -77,7 +79,7 @@ def _check(program: Program, unreadable: bool) -> Iterator[str]:
     if "train" in data:
         listing, line = data["train"]
         if os.path.isfile(root / listing):
-            yield from _encoding(root, listing) if unreadable else ()
+            yield from _encoding(root, listing) if complained else ()
             yield from _images(root, listing, classes)
         else:
             yield f"{program.argv[3]}, line {line}: the list of images {listing!r} does not exist."

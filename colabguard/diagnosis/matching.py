@@ -14,7 +14,7 @@ COMPLAINT = re.compile(
 )
 
 
-def last_stretch(lines: Sequence[str]) -> Sequence[str]:
+def last_stretch(lines: Sequence[str], failed: bool) -> Sequence[str]:
     """What was printed since the program last showed that it was well. Anything before that, it survived."""
     steps = 0.0
     for index in range(len(lines) - 1, -1, -1):
@@ -23,17 +23,21 @@ def last_stretch(lines: Sequence[str]) -> Sequence[str]:
             # A bar is drawn once more as the process exits, so it takes more of them to show life.
             steps += 0.5 if "%|" in line and "100%" not in line else 1
         if steps >= 2:
-            return _after_recovery(lines[index + 1 :])
-    return _after_recovery(lines)
+            return _after_recovery(lines[index + 1 :], failed)
+    return _after_recovery(lines, failed)
 
 
-def _after_recovery(lines: Sequence[str]) -> Sequence[str]:
+def _after_recovery(lines: Sequence[str], failed: bool) -> Sequence[str]:
     reports = tracebacks.without_source(lines)
     for index in range(len(lines) - 1, -1, -1):
         line = reports[index].lower()
         if tracebacks.parse([reports[index]]):
-            break
-        if any(phrase in line for phrase in rules.RECOVERED):
+            # A program that says something ordinary and then has a complaint of its own got past the exception.
+            after = [later for later in lines[index + 1 :] if later]
+            went_on = len(after) > 1 and after[0][:1].isalpha() and not COMPLAINT.search(after[0])
+            return after if went_on and after[-1].lower().startswith(("error:", "fatal:")) else lines
+        # "Skipping the upload" as the last words of a failed run is no recovery.
+        if any(phrase in line for phrase in rules.RECOVERED) and (not failed or index < len(lines) - 1):
             return lines[index + 1 :]
     return lines
 
@@ -66,7 +70,10 @@ def by_rule(error: Error) -> Diagnosis | None:
     if types & {*rules.MISTAKES, "CalledProcessError"}:  # the latter quotes its command, which may say anything
         return None
     said = tracebacks.without_source(text.split(f"{error.types[0]}: {error.message}"))
-    said = said[:1] + [line for line in said[1:] if line and not _says(line, rules.HARMLESS)]
+    # What follows "if you" is a hint about some other failure.
+    said = [re.split("[Ii]f you ", said[0])[0]] + [
+        line for line in said[1:] if line and not _says(line, rules.HARMLESS)
+    ]
     never_memory = types & {"ImportError", "AssertionError"}
     candidates = [rule for rule in rules.RULES if not (rule.cause.is_memory and never_memory)]
     if found := first_match(candidates, said):

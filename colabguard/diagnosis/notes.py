@@ -40,9 +40,9 @@ def _workers(run: Run, attempt: Attempt) -> Iterator[str]:
 
 
 def _quiet_failure(attempt: Attempt, evidence: Evidence) -> Iterator[str]:
-    if not attempt.diagnosis and (complaint := darknet.gave_up(evidence)):
+    if not attempt.diagnosis and (complaint := darknet.unreadable(evidence)):
         yield " ".join(
-            [f"darknet stopped early, though its exit status was 0: {complaint}", *darknet.problems(evidence)]
+            [f"darknet could not read a file, though its exit status was 0 ({complaint}).", *darknet.problems(evidence)]
         )
 
 

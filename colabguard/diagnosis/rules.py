@@ -256,6 +256,7 @@ RULES = (
         (
             "no space left on device",
             "disk quota exceeded",
+            "[errno 27] file too large",
             "not enough disk space",
             "database or disk is full",
             "pytorchstreamwriter failed writing file",

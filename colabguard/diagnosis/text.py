@@ -34,7 +34,10 @@ def split(text: str) -> list[str]:
 
 def lines(log: str | bytes) -> list[str]:
     """The last lines of a log."""
-    return split((log if isinstance(log, str) else decode(bytes(log)))[-TAIL:].rstrip())
+    found = split((log if isinstance(log, str) else decode(bytes(log)))[-TAIL:].rstrip())
+    while found and not found[-1]:  # a last line may hold only a colour code
+        found.pop()
+    return found
 
 
 def shorten(line: str, limit: int = 400) -> str:

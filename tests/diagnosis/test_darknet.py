@@ -80,10 +80,12 @@ def test_a_crash_points_at_the_file_and_line(data, make_run, file, text, problem
         ("train.txt", b"\xef\xbb\xbfimages/a.jpg\n", "byte order mark"),
     ],
 )
-def test_giving_up_with_status_zero_is_noted(data, make_run, file, content, problem):
+def test_an_unreadable_file_is_reported_whatever_the_status(data, make_run, file, content, problem):
     (data / file).write_bytes(content)
-    (note,) = observations(make_run(), train(data))
-    assert "stopped early" in note and problem in note
+    evidence, run = train(data), make_run()
+    # By chance, darknet either exits with status 0 or crashes.
+    said = explain(evidence, run).evidence if evidence.exit_code else observations(run, evidence)
+    assert problem in " ".join(said)
 
 
 @pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16"])
