@@ -38,15 +38,11 @@ def _cells(attempt: Attempt) -> list[str]:
     return [
         str(attempt.number),
         f"✕ {status.cause(attempt)}" if attempt.cause else "✓ done",
-        ", ".join(status.sizes(attempt)),
+        ", ".join(map(markup.unbroken, status.sizes(attempt))),
         f"{attempt.steps:,}" if attempt.steps else "",
-        *(_unbroken(units.size(peak)) if peak else "" for peak in (attempt.peak_ram, attempt.peak_gpu)),
-        _unbroken(units.duration(attempt.seconds)),
+        *(markup.unbroken(units.size(peak)) if peak else "" for peak in (attempt.peak_ram, attempt.peak_gpu)),
+        markup.unbroken(units.duration(attempt.seconds)),
     ]
-
-
-def _unbroken(words: str) -> str:
-    return words.replace(" ", "\N{NO-BREAK SPACE}")
 
 
 def _evidence(attempt: Attempt) -> str:

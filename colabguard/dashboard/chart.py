@@ -14,7 +14,7 @@ from colabguard.dashboard.series import Mark, Segments
 BLUE, TEAL, VIOLET, RED, GREY = "#3586e6", "#12a092", "#976ee6", "#e5534b", "#858585"
 
 _GUTTER = 50
-_TIME_AXIS = 18
+_TIME_AXIS = 22
 _ROW = 15
 _NARROWEST = 380  # px; labels are placed so that they fit at this width
 _TICKS = (0.1, 0.2, 0.5, 1, 2, 5, 10, 15, 30, 60, 120, 300, 600, 900, 1800, 3600, 7200, 14400, 43200, 86400)
@@ -117,8 +117,8 @@ class Chart:
         step = next((tick for tick in _TICKS if self.span / tick <= most), 86400 * math.ceil(self.span / 86400 / most))
         unit, name = (3600, "h") if step >= 3600 else (60, "min") if step >= 60 else (1, "s")
         times = [index * step for index in range(1, most + 1) if index * step < 0.93 * self.span]
-        return f'<text y="{self.height - 4}">0</text>' + "".join(
-            f'<text x="{self._x(time)}%" y="{self.height - 4}" text-anchor="middle">{time / unit:g} {name}</text>'
+        return f'<text y="{self._bottom + 14}">0</text>' + "".join(
+            f'<text x="{self._x(time)}%" y="{self._bottom + 14}" text-anchor="middle">{time / unit:g} {name}</text>'
             for time in times
         )
 

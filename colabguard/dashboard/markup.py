@@ -59,6 +59,10 @@ def text(value: object, limit: int = 2000) -> str:
     return html.escape(clip(str(value), limit))
 
 
+def unbroken(words: str) -> str:
+    return words.replace(" ", "\N{NO-BREAK SPACE}")
+
+
 def joined(parts: Iterable[str]) -> str:
     return " · ".join(text(part) for part in parts if part)
 

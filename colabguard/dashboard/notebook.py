@@ -121,7 +121,7 @@ class Notebook:
             has_panel = lasted or len(run.attempts) > 1
             if has_panel:
                 top = {"text/plain": status.line(run), "text/html": panel(run, frozen=True)}
-            below[0]["text/html"] = card(run)
+            below[0]["text/html"] = markup.quiet(text) if text == outcome(run) else card(run)
             if lasted or eventful:
                 still = "" if has_panel else markup.box(memory_charts(run, frozen=True), "", markup.PANEL)
                 below.append(_figure(run, still))

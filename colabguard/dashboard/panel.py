@@ -12,7 +12,8 @@ from colabguard.dashboard.markup import joined, text
 from colabguard.run import Run, Status
 
 _SYMBOLS = {"done": "✓", "failed": "✕", "interrupted": "■", "retrying": "↻"}
-_SMALL = 84  # px, of the loss and use charts
+_SMALL = 90  # px, of the loss and use charts
+_STACKED = 124  # of every chart, where there is a GPU
 _TITLE = 24
 
 
@@ -32,7 +33,7 @@ def memory_charts(run: Run, frozen: bool) -> str:
     marks = series.marks(run)
     # A GPU failure is marked on the GPU that came nearest to its limit.
     fullest = max(memories[1:] or memories, key=lambda memory: _peak(memory.segments) / max(memory.limit, 1))
-    height = 2 * _SMALL + _TITLE if len(memories) == 1 else 116
+    height = 2 * _SMALL + _TITLE if len(memories) == 1 else _STACKED
     parts = []
     for memory in memories:
         own = [mark for mark in marks if memory is (fullest if mark.on_gpu else memories[0])]
@@ -129,7 +130,7 @@ def _use(run: Run, frozen: bool) -> str:
 
 
 def _small(run: Run) -> int:
-    return 116 if run.runtime.gpus else _SMALL
+    return _STACKED if run.runtime.gpus else _SMALL
 
 
 def _peak(segments: series.Segments) -> float:

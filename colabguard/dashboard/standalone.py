@@ -84,7 +84,8 @@ def _table(runs: list[Run]) -> str:
         state = status.state(run)
         end = state if causes in ("", state) else f"{state} after {causes}" if state == "done" else f"{state}: {causes}"
         peak = max((attempt.peak_ram for attempt in run.attempts), default=0)
-        rows.append([str(number), _began(run), _title(run), end, units.size(peak), units.duration(run.seconds)])
+        amounts = map(markup.unbroken, [units.size(peak), units.duration(run.seconds)])
+        rows.append([str(number), _began(run), _title(run), end, *amounts])
     return markup.table(["Run", "Began", "Cell", "End", "Peak RAM", "Time"], rows)
 
 

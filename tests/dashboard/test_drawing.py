@@ -1,0 +1,159 @@
+import base64
+import json
+import math
+import random
+import re
+from html.parser import HTMLParser
+from xml.etree import ElementTree
+
+import pytest
+from dashboard.simulated import advance, begin, fail, new_run, rescued
+
+import colabguard.dashboard
+from colabguard import history
+from colabguard.dashboard import figure, series, status
+from colabguard.dashboard.card import card
+from colabguard.dashboard.panel import panel
+from colabguard.records import Cause, Change, Fidelity, Frame
+from colabguard.run import Progress, Sample, Status
+from colabguard.units import GB
+
+MARKUP = '<marquee id="x">&amp; $a$</marquee></script>'
+
+
+class Parsed(HTMLParser):
+    def __init__(self, html):
+        super().__init__()
+        self.tags, self.text = [], ""
+        self.feed(html)
+
+    def handle_starttag(self, tag, attributes):
+        self.tags.append(tag)
+
+    def handle_data(self, data):
+        if self.cdata_elem is None:
+            self.text += data.replace("\xa0", " ")
+
+
+def test_the_panel_answers_at_a_glance():
+    text = Parsed(panel(rescued(gpus=2, status=Status.RUNNING))).text
+    for fact in [
+        "Training",
+        "Colab T4",
+        "attempt 2 of 6 · batch 96 · 2 workers",
+        "epoch 4/10 · step 30/120 · 12.0 steps/s",
+        "1 h 0 min left",
+        "RAM 6.0 GB of 10.0 GB",
+        "GPU 1 9.0 GB of 16.0 GB",
+    ]:
+        assert fact in text
+    assert text.count("1: out of GPU memory, batch 256 → 96") == 1
+
+
+def test_the_card_puts_advice_first_and_folds_the_evidence():
+    run = rescued(status=Status.FAILED)
+    fail(run)
+    shown, folded = card(run).split("<details>")
+    assert shown.index("Lower the batch size.") < shown.index("ran out of RAM") < shown.index("<table>")
+    assert "a later line" in folded and "a later line" not in shown
+
+
+def test_a_one_reading_peak_outlasts_twelve_hours():
+    run = new_run()
+    begin(run)
+    advance(run, 12 * 3600, ram=lambda share: 9 * GB if share == 0.25 else GB)
+    (points,) = series.memories(run)[0].segments
+    assert len(points) <= series.POINTS + 1
+    assert [round(time / 3600) for time, value in points if value > GB] == [3]
+    assert max(figure.spec(run)["data"][0]["y"]) == 9
+
+
+@pytest.mark.parametrize(
+    ("ram", "seconds"),
+    [
+        (lambda share: 2 * GB + 4 * GB * share, 60),
+        (lambda share: 2 * GB + 4 * GB * share + GB * (share * 60 % 1), 45),
+        (lambda share: 6 * GB, None),
+        (lambda share: 6 * GB if share > 0.8 else GB, None),
+        (lambda share: 6 * GB * min(1, share / 0.7), None),
+        (lambda share: 2 * GB + GB * (share * 7 % 1), None),
+        (lambda share: GB + GB * share / 10, None),
+    ],
+    ids=["leak", "noisy leak", "flat", "one jump", "levelled off", "sawtooth", "ends first"],
+)
+def test_the_time_until_memory_is_full(ram, seconds):
+    run = new_run(gpus=1)
+    begin(run)
+    advance(run, 60, ram)
+    assert status.full_in(run) == (seconds and pytest.approx(seconds, rel=0.15))
+    assert status.full_in(run, gpu=0) is None
+    assert ("full in" in panel(run)) == bool(seconds)
+
+
+def test_a_users_text_stays_text_everywhere(tmp_path, monkeypatch):
+    run = rescued(status=Status.FAILED)
+    fail(run, summary=MARKUP, advice=(MARKUP,), evidence=(MARKUP,), where=Frame(MARKUP, 1, MARKUP, MARKUP))
+    last = run.attempts[-1]
+    last.changes = [Change(MARKUP, MARKUP, 2, 1, Fidelity.CHANGED, MARKUP)]
+    last.progress, last.steps = Progress(), 0
+    run.title = run.saved = last.resumed = MARKUP
+    run.note(MARKUP)
+    run.save(tmp_path / "run.html")
+    monkeypatch.setenv("COLABGUARD_HOME", str(tmp_path))
+    history.record(run)
+    overview = colabguard.dashboard()
+    for html in [panel(run), card(run), (tmp_path / "run.html").read_text(), overview.children[0].value]:
+        parsed = Parsed(html)
+        assert "marquee" not in parsed.tags and MARKUP in parsed.text
+
+
+def test_any_run_can_be_drawn():
+    noise = random.Random(1)
+    for _ in range(150):
+        run = new_run(noise.randrange(3))
+        run.status = noise.choice(list(Status))
+        for _ in range(noise.randrange(4)):
+            attempt = begin(run, lowered=noise.random() < 0.5)
+            for _ in range(noise.choice([0, 1, 2, 30])):
+                run.seconds += noise.choice([0, 0.01, 1, 1e5])
+                gpus = noise.randrange(len(run.runtime.gpus) + 1)
+                loss = noise.choice([None, math.nan, math.inf, 0.0, -3.0, 1e-9, 1e300])
+                ram = noise.choice([0, GB, 90 * GB])
+                attempt.curve.add(Sample(run.seconds, ram, 0, noise.random() * 9, (ram,) * gpus, (1,) * gpus, 0, loss))
+                attempt.progress = Progress(*(noise.choice([None, 0, 5]) for _ in range(4)), loss, noise.random())
+            if noise.random() < 0.7:
+                fail(run, noise.choice(list(Cause)))
+        images = re.findall(r'base64,([^"]+)', panel(run, frozen=True))
+        assert len(images) == 2 * (3 + len(run.runtime.gpus))
+        for image in map(base64.b64decode, images):
+            assert ElementTree.fromstring(image).tag.endswith("svg") and not re.search(rb"\b(nan|inf)\b", image)
+        assert json.dumps(figure.spec(run), allow_nan=False) and status.line(run) and card(run)
+
+
+def test_plotly_accepts_the_figure():
+    drawn = rescued(gpus=1).figure()
+    assert [trace.name for trace in drawn.data] == [
+        "RAM",
+        "RAM limit",
+        "GPU",
+        "GPU limit",
+        "Loss",
+        "CPU use",
+        "GPU use",
+    ]
+    assert drawn.data[0].y.count(None) == 1, "two attempts are two lines"
+    assert drawn.layout.annotations[0].text == "1: out of GPU memory, batch 256 → 96"
+
+
+def test_the_overview_lists_recent_runs_and_opens_the_chosen_one(tmp_path, monkeypatch):
+    monkeypatch.setenv("COLABGUARD_HOME", str(tmp_path))
+    overview = colabguard.dashboard()
+    summary, controls, detail = overview.children
+    choice, button = controls.children
+    assert "No guarded runs yet" in summary.value and "RAM" in repr(overview)
+    history.record(rescued(gpus=1))
+    history.record(rescued())
+    button.click()
+    assert "done after out of GPU memory" in summary.value and "Colab CPU" in detail.value
+    choice.index = 1
+    assert "Colab T4" in detail.value
