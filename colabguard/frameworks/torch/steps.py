@@ -6,7 +6,7 @@ from collections.abc import Callable
 from typing import Any
 
 import torch
-from torch.compiler import is_compiling
+from torch.compiler import is_dynamo_compiling
 from torch.nn import Module
 from torch.optim.optimizer import register_optimizer_step_post_hook, register_optimizer_step_pre_hook
 
@@ -106,12 +106,12 @@ def instrument(probe: Probe) -> None:
 
     def before_step(*_: Any) -> None:
         nonlocal counted
-        if not is_compiling():
+        if not is_dynamo_compiling():
             counted = False
 
     def after_step(*_: Any) -> None:
         nonlocal counted
-        if is_compiling() or counted:  # a wrapper's step ends after that of the optimizer inside it
+        if is_dynamo_compiling() or counted:  # a wrapper's step ends after that of the optimizer inside it
             return
         counted = True
         gauges = probe.gauges

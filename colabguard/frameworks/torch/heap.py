@@ -1,0 +1,39 @@
+"""Keep the process as small as its tensors while a batch runs in parts."""
+
+from __future__ import annotations
+
+import ctypes
+import mmap
+
+_SLACK = 1.25
+
+
+class Heap:
+    """Small results pin the space between them, so glibc keeps much of what every earlier part freed.
+
+    Giving it all back after each part makes the next one fault every page in again, which nearly doubles the time.
+    So it is given back only when it is clearly more than one part needs.
+    """
+
+    def __init__(self) -> None:
+        self._trim = getattr(ctypes.CDLL(None), "malloc_trim", None)
+        self._floor = 0  # the size after the last trim
+        self._need = 0  # the most that one part added to that
+        self._measuring = False
+
+    def before_part(self, follows_part: bool) -> None:
+        if self._trim is None:
+            return
+        size = _resident()
+        if self._measuring and follows_part:
+            self._need = max(self._need, size - self._floor)
+        self._floor = min(self._floor, size)
+        self._measuring = size > self._floor + _SLACK * self._need
+        if self._measuring:
+            self._trim(0)
+            self._floor = _resident()
+
+
+def _resident() -> int:
+    with open("/proc/self/statm", "rb") as file:
+        return int(file.read().split()[1]) * mmap.PAGESIZE

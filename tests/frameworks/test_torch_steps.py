@@ -1,0 +1,148 @@
+import copy
+import io
+import subprocess
+import sys
+
+import pytest
+import torch
+from frameworks.torch_attempt import attempt
+from torch import nn
+
+from colabguard.records import Ceiling
+from colabguard.worker.probe import Gauge
+
+X = torch.ones(6, 4)
+
+
+class Net(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.layers = nn.Sequential(nn.Linear(4, 4), nn.ReLU(), nn.Linear(4, 4), nn.ReLU())
+
+    def forward(self, x):
+        return self.layers(x)
+
+
+class Wrapper(torch.optim.Optimizer):
+    def __init__(self, parameters, lr):
+        self.inner = torch.optim.SGD(parameters, lr)
+        super().__init__(self.inner.param_groups, {})
+
+    def step(self):
+        self.inner.step()
+
+
+class Subclass(torch.optim.SGD):
+    def step(self):
+        super().step()
+
+
+@pytest.mark.parametrize("kind", [torch.optim.SGD, torch.optim.Adam, Wrapper, Subclass])
+def test_each_step_counts_once(kind):
+    optimizer = kind(Net().parameters(), 0.1)  # from an earlier cell
+    with attempt() as seen:
+        for _ in range(3):
+            optimizer.step()
+    optimizer.step()
+    assert seen.gauges[Gauge.STEPS] == 3 and not seen.texts("note")
+
+
+def test_the_first_forward_pass_shows_its_depth_and_offers_a_split():
+    model, depths, plain = Net(), [], nn.Module._call_impl
+    optimizer = torch.optim.SGD(model.parameters(), 0.1)
+    with attempt() as seen:
+        model.layers[1].register_forward_hook(lambda *_: depths.append(seen.gauges[Gauge.DEPTH]))
+        for _ in range(2):
+            nn.MSELoss()(model(X), X).backward()
+            assert seen.gauges[Gauge.DEPTH] == 0
+            optimizer.step()
+            assert nn.Module._call_impl is plain
+    assert depths == [0.5, 0]
+    assert [(knob["kind"], knob["name"], knob["value"]) for knob in seen.events("knob")] == [
+        ("split", "Net.forward", 6)
+    ]
+
+
+def test_the_depth_stays_where_the_pass_failed():
+    model = Net()
+    model.layers[2] = nn.Linear(5, 4)
+    with attempt() as seen, pytest.raises(RuntimeError):
+        model(X)
+    assert seen.gauges[Gauge.DEPTH] == 0.75
+
+
+def test_evaluation_with_gradients_is_seen_after_training():
+    model = Net()
+    optimizer = torch.optim.SGD(model.parameters(), 0.1)
+    with attempt() as seen:
+        model(X)
+        optimizer.step()
+        model.eval()
+        with torch.no_grad():
+            model(X)
+        assert not seen.gauges[Gauge.EVAL_WITH_GRAD]
+        model(X)
+        assert seen.gauges[Gauge.EVAL_WITH_GRAD]
+        model.train()(X)
+        assert not seen.gauges[Gauge.EVAL_WITH_GRAD]
+
+
+@pytest.mark.filterwarnings("ignore:.*torch.jit.*deprecated", "error::torch.jit.TracerWarning")
+@pytest.mark.parametrize("plan", [(), (Ceiling("split", ("train",), 6, 2),)], ids=["watching", "splitting"])
+def test_scripting_tracing_and_copying_work_as_ever(plan):
+    model = Net()
+    expected, text = model(X), repr(model)
+    with attempt(*plan) as seen:
+        model.kept = model.forward
+        torch.save(model, saved := io.BytesIO())
+        del model.kept
+        makers = (torch.jit.script, lambda net: torch.jit.trace(net, X), torch.fx.symbolic_trace, copy.deepcopy)
+        for make in makers:
+            assert torch.allclose(make(model)(X), expected)
+        assert repr(model) == text and b"colabguard" not in saved.getvalue()
+    assert not seen.texts("note")
+
+
+@pytest.mark.parametrize("how", ["module", "in place", "function"])
+def test_torch_compile_sees_the_same_graphs(how):
+    def graphs():
+        torch.compiler.reset()
+        found, model = [], Net()
+
+        def backend(graph, _):
+            found.append(len(graph.graph.nodes))
+            return graph.forward
+
+        yield found
+        optimizer = torch.optim.SGD(model.parameters(), 0.1)
+        if how == "in place":
+            model.compile(backend=backend)
+        elif how == "module":
+            model = torch.compile(model, backend=backend, fullgraph=True)
+        else:
+            model = torch.compile(lambda x, net=model: net(x), backend=backend, fullgraph=True)
+        for _ in range(2):
+            model(X).sum().backward()
+            optimizer.step()
+
+    (expected,) = graphs()
+    guarded = graphs()
+    found = next(guarded)
+    with attempt() as seen:
+        list(guarded)
+    assert found == expected != [] and seen.gauges[Gauge.STEPS] == 2
+
+
+def test_the_hooks_import_no_more_of_torch():
+    script = """if True:
+        import sys, torch
+        from frameworks.torch_attempt import attempt
+        from colabguard.records import Ceiling
+        before = set(sys.modules)
+        for plan in [(), (Ceiling("split", ("train",), 6, 2),)]:
+            with attempt(*plan) as seen:
+                pass
+            assert not seen.texts("note")
+        assert not [name for name in set(sys.modules) - before if name.startswith("torch")]
+    """
+    subprocess.run([sys.executable, "-c", script], check=True, cwd=__file__.rsplit("/", 2)[0])
