@@ -15,6 +15,7 @@ Row = tuple[str, str]  # a label and its text
 _LABEL_WIDTH = 10
 _FRAMES = 12
 _STACKS = 4
+_EVIDENCE = 6  # lines, for a failure that stands; any other gets its decisive line
 _CONTROL = re.compile(r"\x1b\[[0-?]*[ -/]*[@-~]|[\x00-\x08\x0b-\x1f\x7f-\x9f\ud800-\udfff]")
 _ROLES = {"cell": "the cell", "script": "a script", "worker": "a loader's worker"}
 
@@ -108,10 +109,11 @@ def _attempt_rows(run: Run, attempt: Attempt) -> list[Row]:
     rows.append(("", ending(attempt)))
     # A retry that ends in the same way says nothing new.
     earlier = [each.diagnosis for each in run.attempts if each.diagnosis and each.number < attempt.number]
-    if diagnosis.evidence and all(each.evidence[:1] != diagnosis.evidence[:1] for each in earlier):
-        line = clip(diagnosis.evidence[0])
-        if line not in rows[-1][1]:
-            rows.append(("Evidence", line))
+    quoted = [each.evidence[0] for each in earlier if each.evidence]
+    stands = run.status == Status.FAILED and attempt is run.attempts[-1]
+    lines = [clip(line) for line in diagnosis.evidence[: _EVIDENCE if stands else 1] if line not in quoted]
+    if lines := [line for line in lines if line not in ending(attempt)]:
+        rows.append(("Evidence", "\n".join(lines)))
     shown = [text for each in earlier for text in stacks(each)]
     return rows + [("Stack", text) for text in stacks(diagnosis) if text not in shown]
 

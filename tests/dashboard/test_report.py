@@ -65,7 +65,10 @@ def test_a_failure_has_advice_and_what_can_be_restored_but_no_edit():
     run.saved = "the state at step 120"
     text = report(run)
     assert text.count("Unable to allocate") == 1 and "Edit" not in text
-    assert text.splitlines()[-2:] == [
+    assert text.splitlines()[-5:] == [
+        "Evidence  a later line",
+        "Changed   loader.batch_size  256 -> 96",
+        "Result    changed: each step sees fewer samples.",
         "Advice    Lower the batch size.",
         "Saved     colabguard.last_run().restore() brings back the state at step 120.",
     ]
