@@ -4,6 +4,8 @@ A module here is loaded only once the user's code has imported its framework. It
 
     instrument(probe)    hooks for knobs and progress, in every guarded Python process
     adapt(adapters)      how its objects and settings move between processes
+    fit_object(obj, name, probe)   lowers the sizes of an object from an earlier cell; True if it is one of its own
+    trim()               gives cached GPU memory back, and returns what the process still holds
     fork_hazard()        why the kernel cannot be forked just now, or None
     kernel_bound()       why the cell must run in the kernel, or None
 """

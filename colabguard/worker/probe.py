@@ -22,7 +22,7 @@ import signal
 import traceback
 from collections.abc import Callable, Iterable
 from enum import IntEnum
-from types import ModuleType
+from types import FrameType, ModuleType
 from typing import Any
 
 from colabguard.records import Change, Error, Fidelity, Frame, Knob, Plan
@@ -30,6 +30,7 @@ from colabguard.worker.imports import ImportWatcher
 
 ENVIRONMENT = "COLABGUARD_ATTEMPT"  # names the attempt's folder
 STACK_SIGNAL = getattr(signal, "SIGRTMIN", 0) + 7  # SIGUSR1 and SIGUSR2 are in use by trainers and schedulers
+GROWTH_SIGNAL = STACK_SIGNAL + 1  # asks which variables are growing
 
 current: Probe | None = None
 
@@ -45,6 +46,8 @@ class Gauge(IntEnum):
     DEPTH = 7  # see Evidence.depth
     EVAL_WITH_GRAD = 8
     ACTIVE = 9  # the number of the "sink" event whose knobs are in use
+    LOOP_DONE = 10  # iterations of the cell's top-level loop
+    LOOP_LENGTH = 11
 
 
 class Probe:
@@ -53,6 +56,7 @@ class Probe:
         self.role = role
         with open(os.path.join(folder, "plan.json"), encoding="utf-8") as file:
             self.plan = Plan.from_dict(json.load(file))
+        self.changes: list[Change] = []  # made in this process
         self._imports = ImportWatcher()
         self._undo = contextlib.ExitStack()
         self._said: set[str] = set()
@@ -75,6 +79,8 @@ class Probe:
         return self.plan.limit(knob)
 
     def changed(self, change: Change) -> None:
+        if change not in self.changes:
+            self.changes.append(change)
         self.emit("change", **dataclasses.asdict(change))
 
     def using(self, knobs: tuple[Knob, ...]) -> None:
@@ -120,6 +126,16 @@ class Probe:
             faulthandler.disable()
             faulthandler.enable(self._stack_file)
             faulthandler.register(STACK_SIGNAL, self._stack_file)
+        with contextlib.suppress(ValueError):  # off the main thread
+            signal.signal(GROWTH_SIGNAL, self.report_growth)
+            signal.siginterrupt(GROWTH_SIGNAL, False)
+
+    def report_growth(self, _: object, frame: FrameType | None) -> None:
+        with contextlib.suppress(Exception):  # this runs in the middle of the user's code
+            from colabguard.worker import growth
+
+            if names := growth.growing(frame):
+                self.emit("growing", names=names)
 
     # Hooks
 
@@ -206,7 +222,7 @@ def plain_fidelity(knob: Knob) -> tuple[Fidelity, str]:
 
 def error_chain(error: BaseException | None) -> Iterable[Error]:
     """An exception and those behind it, as records."""
-    seen = set()
+    seen: set[int] = set()
     while error is not None and id(error) not in seen and len(seen) < 20:
         seen.add(id(error))
         places = [(frame.f_code, line or 0) for frame, line in traceback.walk_tb(error.__traceback__)][-100:]

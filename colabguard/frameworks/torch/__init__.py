@@ -50,3 +50,7 @@ def _instrument(name: str, probe: Probe, _: ModuleType) -> None:
 
 def _part(name: str) -> Any:
     return importlib.import_module(f"{__name__}.{name}")
+
+
+def trim() -> int:
+    return _part("devices").trim()

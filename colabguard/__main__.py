@@ -1,0 +1,5 @@
+import sys
+
+from colabguard.cli import main
+
+sys.exit(main())

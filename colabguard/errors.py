@@ -1,0 +1,22 @@
+"""The exceptions that the guard itself raises."""
+
+from __future__ import annotations
+
+
+class GuardError(RuntimeError):
+    """A guarded cell ended with no exception of its own: it was killed, crashed, stalled or ran out of time."""
+
+    def _render_traceback_(self) -> list[str]:
+        # IPython shows this in place of a traceback through our code.
+        return [f"\x1b[0;31m{type(self).__name__}\x1b[0m: {self}"]
+
+
+class CommandFailed(GuardError):
+    """A shell command of the cell died, or the cell's last command failed."""
+
+    def __init__(self, command: str, returncode: int, output: str = "") -> None:
+        super().__init__(command, returncode, output)
+        self.command, self.returncode, self.output = command, returncode, output
+
+    def __str__(self) -> str:
+        return f"{self.command.strip().splitlines()[0][:200]!r} ended with status {self.returncode}"

@@ -1,0 +1,44 @@
+"""matplotlib: styles and the choice of backend carry over."""
+
+from __future__ import annotations
+
+from typing import TYPE_CHECKING, Any
+
+import matplotlib
+
+if TYPE_CHECKING:
+    from colabguard.state.adapters import Adapters
+
+
+def adapt(adapters: Adapters) -> None:
+    from colabguard.state.adapters import FROZEN
+
+    adapters.setting("matplotlib:style", _style, _put_style)
+    adapters.setting("matplotlib:backend", _backend, _put_backend)
+    adapters.reducers[matplotlib.RcParams] = lambda params: (
+        (_live, ()) if params is matplotlib.rcParams else NotImplemented
+    )
+    adapters.patchers[matplotlib.RcParams] = FROZEN
+
+
+def _live() -> Any:
+    return matplotlib.rcParams
+
+
+def _style() -> dict[str, Any]:
+    # Through dict, since reading "backend" from rcParams would pick and import one.
+    return {name: value for name, value in dict.items(matplotlib.rcParams) if name not in ("backend", "interactive")}
+
+
+def _put_style(style: dict[str, Any]) -> None:
+    dict.update(matplotlib.rcParams, style)
+
+
+def _backend() -> str | None:
+    name = dict.__getitem__(matplotlib.rcParams, "backend")
+    return name if isinstance(name, str) else None
+
+
+def _put_backend(name: str | None) -> None:
+    if name and name != _backend():
+        matplotlib.use(name)

@@ -1,0 +1,128 @@
+"""NumPy: arrays travel as raw memory and keep what they share."""
+
+from __future__ import annotations
+
+import mmap
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+
+if TYPE_CHECKING:
+    from colabguard.state.adapters import Adapters
+    from colabguard.state.memory import Bytes, Span
+
+
+def adapt(adapters: Adapters) -> None:
+    from colabguard.state.adapters import FROZEN, Patcher
+
+    adapters.reducers[np.ndarray] = _reduce
+    adapters.spans[np.ndarray] = _span
+    adapters.patchers[np.ndarray] = Patcher(_capture, _apply, shallow=True)
+    adapters.patchers[np.dtype] = adapters.patchers[np.generic] = adapters.patchers[np.ufunc] = FROZEN
+    adapters.shapes[np.ndarray] = lambda array: (array.shape, str(array.dtype))
+    adapters.setting("numpy:random", _random_state, _put_random_state, random=True)
+    adapters.setting("numpy:errors", np.geterr, lambda errors: np.seterr(**errors))
+    adapters.setting("numpy:printing", np.get_printoptions, lambda options: np.set_printoptions(**options))
+
+
+def _random_state() -> Any:
+    return np.random.get_state(legacy=False)
+
+
+def _put_random_state(state: Any) -> None:
+    np.random.set_state(state)
+
+
+def _bounds(array: Any) -> tuple[int, int, int]:
+    """The address of its first element, and of the lowest and just past the highest byte that it covers."""
+    low = high = first = array.__array_interface__["data"][0]
+    if not array.size:
+        return first, low, high
+    for length, stride in zip(array.shape, array.strides, strict=True):
+        low += min(0, (length - 1) * stride)
+        high += max(0, (length - 1) * stride)
+    return first, low, high + array.itemsize
+
+
+def _file_behind(array: Any) -> Any:
+    """The memmap whose file an array shows, if it does: both sides can open that."""
+    while isinstance(array.base, np.ndarray):
+        array = array.base
+    shares_file = isinstance(array, np.memmap) and isinstance(array.base, mmap.mmap) and array.mode != "c"
+    return array if shares_file and array.filename else None
+
+
+def _span(array: Any) -> Span | None:
+    from colabguard.state.memory import Span
+
+    if array.dtype.hasobject or _file_behind(array) is not None:
+        return None
+    _, low, high = _bounds(array)
+    return Span(array, low, high - low, array.flags.writeable)
+
+
+def _reduce(array: Any) -> Any:
+    if array.dtype.hasobject:
+        return NotImplemented
+    first, low, _ = _bounds(array)
+    layout = (type(array), array.shape, array.dtype, array.strides, array.flags.writeable)
+    state = {name: value for name, value in getattr(array, "__dict__", {}).items() if name != "_mmap"}
+    if (whole := _file_behind(array)) is not None:
+        file = (whole.filename, "r" if whole.mode == "r" else "r+", whole.offset, whole.nbytes)
+        return _in_file, (file, first - _bounds(whole)[1], *layout), state or None, None, None, _put_attributes
+    return _array, (_span(array), first - low, *layout), state or None, None, None, _put_attributes
+
+
+def _put_attributes(array: Any, state: dict[str, Any]) -> None:
+    vars(array).update(state)
+
+
+def _array(data: Bytes, offset: int, cls: Any, shape: Any, dtype: Any, strides: Any, writeable: bool) -> Any:
+    from colabguard.state.memory import Span
+
+    if data.shared is not None:
+        return _view(np.frombuffer(data.shared, np.uint8), offset, cls, shape, dtype, strides, writeable)
+    array = np.empty(shape, dtype) if data.size == np.prod(shape, dtype=int) * dtype.itemsize else None
+    if array is None or array.strides != strides or cls is not np.ndarray:
+        buffer = np.empty(data.size, np.uint8)
+        data.copy_to(Span(buffer, _bounds(buffer)[1], data.size))
+        return _view(buffer, offset, cls, shape, dtype, strides, writeable)
+    data.copy_to(Span(array, _bounds(array)[1], data.size))
+    array.flags.writeable = writeable
+    return array
+
+
+def _in_file(file: tuple[str, str, int, int], *layout: Any) -> Any:
+    name, mode, offset, size = file
+    whole = np.memmap(name, np.uint8, mode, offset, (size,))
+    array = _view(whole, *layout)
+    if isinstance(array, np.memmap):
+        array._mmap = whole._mmap
+    return array
+
+
+def _view(buffer: Any, offset: int, cls: Any, shape: Any, dtype: Any, strides: Any, writeable: bool) -> Any:
+    array = np.ndarray.__new__(cls, shape, dtype, buffer, offset, strides)
+    array.flags.writeable = writeable and array.flags.writeable
+    return array
+
+
+def _capture(array: Any) -> tuple[Any, ...]:
+    """What the hash of its memory does not cover."""
+    plain = np.ndarray.view(array, np.ndarray)
+    items = tuple(plain.ravel().tolist()) if array.dtype.hasobject else ()
+    return array.shape, array.flags.writeable, items, tuple(getattr(array, "__dict__", {}).items())
+
+
+def _apply(array: Any, state: tuple[Any, ...]) -> None:
+    shape, writeable, items, attributes = state
+    if array.shape != shape:
+        array.shape = shape
+    if items:
+        plain = np.ndarray.view(array, np.ndarray)
+        for index, item in zip(np.ndindex(shape), items, strict=True):
+            plain[index] = item
+    if array.flags.writeable != writeable:
+        array.flags.writeable = writeable
+    if attributes:
+        vars(array).update((name, value) for name, value in attributes if name != "_mmap")

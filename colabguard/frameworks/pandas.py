@@ -1,0 +1,50 @@
+"""pandas: frames that share memory must go on knowing it, or a write to one would show in the other."""
+
+from __future__ import annotations
+
+import contextlib
+import warnings
+from typing import TYPE_CHECKING, Any
+
+import pandas as pd
+
+if TYPE_CHECKING:
+    from colabguard.state.adapters import Adapters
+
+
+def adapt(adapters: Adapters) -> None:
+    from pandas._libs.internals import BlockValuesRefs
+    from pandas.core.internals.blocks import Block
+    from pandas.core.internals.managers import SingleBlockManager
+
+    from colabguard.state.adapters import FROZEN
+
+    adapters.reducers[BlockValuesRefs] = lambda _: (BlockValuesRefs, ())
+    adapters.patchers[BlockValuesRefs] = FROZEN
+    adapters.reducers[Block] = lambda block: (type(block), (block.values, block.mgr_locs, block.ndim, block.refs))
+    adapters.reducers[SingleBlockManager] = lambda manager: (SingleBlockManager, (manager.blocks[0], manager.axes[0]))
+    adapters.shapes[pd.DataFrame] = adapters.shapes[pd.Series] = lambda frame: frame.shape
+    adapters.setting("pandas:options", _options, _put_options)
+
+
+def _options() -> dict[str, Any]:
+    """Those that differ from their defaults. Reading a deprecated one through get_option would warn."""
+    config = pd._config.config
+    found = {}
+    for name, option in config._registered_options.items():
+        value = config._global_config
+        for part in name.split("."):
+            value = value[part]
+        if value is not option.defval and value != option.defval:
+            found[name] = value
+    return found
+
+
+def _put_options(options: dict[str, Any]) -> None:
+    with warnings.catch_warnings():
+        warnings.simplefilter("ignore")
+        for name in _options().keys() - options.keys():
+            pd.reset_option(name)
+        for name, value in options.items():
+            with contextlib.suppress(KeyError):  # registered by a module that this process has not imported
+                pd.set_option(name, value)

@@ -1,0 +1,25 @@
+"""plotly: the chosen renderer and template carry over."""
+
+from __future__ import annotations
+
+import functools
+import sys
+from typing import TYPE_CHECKING
+
+if TYPE_CHECKING:
+    from colabguard.state.adapters import Adapters
+
+
+def adapt(adapters: Adapters) -> None:
+    for name in ("renderers", "templates"):
+        adapters.setting(f"plotly.io._{name}:default", functools.partial(_get, name), functools.partial(_put, name))
+
+
+def _get(name: str) -> str | None:
+    default = getattr(sys.modules[f"plotly.io._{name}"], name).default
+    return default if isinstance(default, str) else None
+
+
+def _put(name: str, default: str | None) -> None:
+    if default and default != _get(name):
+        getattr(sys.modules[f"plotly.io._{name}"], name).default = default

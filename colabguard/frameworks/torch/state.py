@@ -1,0 +1,245 @@
+"""How tensors, modules, optimizers and PyTorch's settings move between processes."""
+
+from __future__ import annotations
+
+import functools
+import itertools
+from typing import Any
+
+import torch
+
+from colabguard.frameworks.torch import devices
+from colabguard.state.adapters import ATTRIBUTES, FROZEN, Adapters, Patcher, Unmovable
+from colabguard.state.memory import Bytes, Span
+
+_HOOKS = ("_backward_hooks", "_post_accumulate_grad_hooks")
+
+
+def adapt(adapters: Adapters) -> None:
+    reducers, patchers = adapters.reducers, adapters.patchers
+    reducers[torch.UntypedStorage] = lambda storage: (_storage, (_span(storage), storage.device, storage.nbytes()))
+    reducers[torch.TypedStorage] = lambda typed: (_typed_storage, (typed._untyped_storage, typed.dtype))
+    adapters.spans[torch.UntypedStorage] = _span
+    adapters.held[torch.UntypedStorage] = lambda storage: torch._C._storage_Use_Count(storage._cdata) > 1
+    patchers[torch.UntypedStorage] = patchers[torch.dtype] = patchers[torch.device] = FROZEN
+    reducers[torch.Tensor] = _reduce_tensor
+    patchers[torch.Tensor] = Patcher(_capture, _patch, shallow=True)
+    adapters.shapes[torch.Tensor] = _shape
+    adapters.needs_kernel[torch.Tensor] = _needs_its_graph
+
+    reducers[torch.nn.Module] = _reduce_module
+    reducers[torch.optim.Optimizer] = lambda each: (
+        _instance,
+        (type(each),),
+        dict(vars(each)),
+        None,
+        None,
+        _put_optimizer,
+    )
+    patchers[torch.nn.Module] = patchers[torch.optim.Optimizer] = ATTRIBUTES
+    reducers[torch.utils.data.DataLoader] = _reduce_loader
+    patchers[torch.utils.data.DataLoader] = Patcher(_loader_state, _put_loader_state, shallow=True)
+    reducers[torch.utils.data.dataloader._BaseDataLoaderIter] = _refuse_iterator
+
+    handle = torch.utils.hooks.RemovableHandle
+    adapters.setting("torch:hook ids", lambda: handle.next_id, lambda number: setattr(handle, "next_id", number))
+    adapters.setting("torch:random", lambda: bytes(torch.get_rng_state().tolist()), _put_random, random=True)
+    adapters.setting("torch:cuda random", devices.random_states, devices.put_random_states, random=True)
+    adapters.setting("torch:dtype", torch.get_default_dtype, torch.set_default_dtype)
+    adapters.setting("torch:device", _default_device, torch.set_default_device)
+    adapters.setting("torch:threads", torch.get_num_threads, _put_threads)
+    adapters.setting("torch:grad", torch.is_grad_enabled, torch.set_grad_enabled)
+    adapters.setting("torch:anomaly", torch.is_anomaly_enabled, torch.set_anomaly_enabled)
+    adapters.setting("torch:matmul", torch.get_float32_matmul_precision, _put_matmul)
+    adapters.setting("torch:deterministic", _deterministic, _put_deterministic)
+    printing = torch._tensor_str.PRINT_OPTS
+    adapters.setting("torch:printing", lambda: dict(vars(printing)), vars(printing).update)
+    for flag in ("enabled", "benchmark", "deterministic", "allow_tf32"):
+        get, put = (functools.partial(access, torch.backends.cudnn, flag) for access in (getattr, setattr))
+        adapters.setting(f"torch:cudnn {flag}", get, put)
+
+
+def _span(storage: Any) -> Span | None:
+    if storage.device.type == "cpu":
+        return Span(storage, storage.data_ptr(), storage.nbytes())
+    if storage.device.type == "meta":
+        return None
+    if storage.device.type != "cuda":
+        raise Unmovable(f"a tensor on {storage.device.type}")
+    return devices.StorageSpan(storage, storage.data_ptr(), storage.nbytes())
+
+
+def _storage(data: Bytes | None, device: Any, size: int) -> Any:
+    if data and data.shared is not None and size and device.type == "cpu":
+        return torch.frombuffer(data.shared, dtype=torch.uint8).untyped_storage()
+    storage = torch.UntypedStorage(size, device=device)
+    if data and size and (span := _span(storage)):
+        data.copy_to(span)
+    return storage
+
+
+def _typed_storage(storage: Any, dtype: Any) -> Any:
+    return torch.TypedStorage(wrap_storage=storage, dtype=dtype, _internal=True)
+
+
+def _is_dense(tensor: Any) -> bool:
+    """One strided storage holds all of it. The other kinds have reducers of their own that lead to such tensors."""
+    return (
+        tensor.layout == torch.strided
+        and type(tensor).__torch_dispatch__ is torch.Tensor.__torch_dispatch__
+        and not (tensor.is_quantized or tensor.is_nested or tensor.is_conj() or tensor.is_neg())
+    )
+
+
+def _geometry(tensor: Any) -> tuple[Any, ...]:
+    return tensor.untyped_storage(), tensor.dtype, tensor.storage_offset(), tuple(tensor.shape), tensor.stride()
+
+
+def _state(tensor: Any) -> tuple[Any, ...]:
+    grad = tensor.grad if tensor.is_leaf or tensor.retains_grad else None
+    hooks = tuple(getattr(tensor, name, None) for name in _HOOKS) if tensor.is_leaf else (None, None)
+    return tensor.requires_grad, grad, hooks, tuple(vars(tensor).items())
+
+
+def _reduce_tensor(tensor: Any) -> Any:
+    if type(tensor).__module__.startswith("bitsandbytes") and tensor.is_cuda:
+        raise Unmovable("a quantized model on the GPU")
+    with torch._C.DisableTorchFunctionSubclass():
+        if not _is_dense(tensor):
+            return NotImplemented
+        origin = type(tensor.grad_fn).__name__ if tensor.grad_fn is not None else None
+        return _tensor, (type(tensor), _geometry(tensor), origin), _state(tensor), None, None, _put_state
+
+
+def _plain(storage: Any, dtype: Any, offset: int, shape: Any, stride: Any) -> Any:
+    return torch.empty(0, dtype=dtype, device=storage.device).set_(storage, offset, shape, stride)
+
+
+def _tensor(cls: Any, geometry: tuple[Any, ...], origin: str | None) -> Any:
+    tensor = _plain(*geometry)
+    if origin:
+        with torch.enable_grad():
+            tensor = _severed(origin).apply(torch.empty(0, requires_grad=True), [tensor])
+            return tensor if cls is torch.Tensor else tensor.as_subclass(cls)
+    return tensor if cls is torch.Tensor else torch.Tensor._make_subclass(cls, tensor)
+
+
+@functools.cache
+def _severed(origin: str) -> Any:
+    """A graph cannot move. What it computed still prints as it did, and refuses to give wrong gradients."""
+
+    def backward(*_: Any) -> None:
+        raise RuntimeError(
+            "This tensor's autograd graph stayed in another process. Compute it and call backward() in the same "
+            "cell, or use %%guard --start kernel."
+        )
+
+    methods = {"forward": staticmethod(lambda _, __, box: box[0]), "backward": staticmethod(backward)}
+    function: Any = type("Severed", (torch.autograd.Function,), methods)
+    function._backward_cls.__name__ = origin
+    return function
+
+
+def _put_state(tensor: Any, state: tuple[Any, ...]) -> None:
+    requires_grad, grad, hooks, attributes = state
+    with torch._C.DisableTorchFunctionSubclass():
+        if tensor.is_leaf:
+            tensor.requires_grad = requires_grad
+            for name, value in zip(_HOOKS, hooks, strict=True):
+                if value is not getattr(tensor, name, None):
+                    setattr(tensor, name, value)
+        if grad is not None or tensor.is_leaf:
+            tensor.grad = grad
+    tensor.__dict__ = dict(attributes)
+
+
+def _capture(tensor: Any) -> tuple[Any, ...]:
+    with torch._C.DisableTorchFunctionSubclass():
+        return type(tensor), _geometry(tensor) if _is_dense(tensor) else None, _state(tensor)
+
+
+def _patch(tensor: Any, captured: tuple[Any, ...]) -> None:
+    cls, geometry, state = captured
+    tensor.__class__ = cls
+    with torch._C.DisableTorchFunctionSubclass():
+        if geometry and (geometry[0] is not tensor.untyped_storage() or geometry[1:] != _geometry(tensor)[1:]):
+            tensor.data = _plain(*geometry)
+    _put_state(tensor, state)
+
+
+def _shape(tensor: Any) -> Any:
+    with torch._C.DisableTorchFunctionSubclass():
+        return tuple(tensor.shape), str(tensor.dtype), isinstance(tensor, torch.nn.Parameter)
+
+
+def _needs_its_graph(tensor: Any, mentions: set[str]) -> str | None:
+    differentiates = not mentions.isdisjoint(("backward", "autograd", "grad_fn"))
+    return "an autograd graph" if differentiates and tensor.grad_fn is not None else None
+
+
+def _instance(cls: Any) -> Any:
+    return object.__new__(cls)
+
+
+def _put_vars(obj: Any, state: dict[str, Any]) -> None:
+    vars(obj).update(state)
+
+
+def _reduce_module(module: Any) -> Any:
+    if isinstance(module, torch.jit.ScriptModule):
+        raise Unmovable("a TorchScript module")
+    if "parametrizations" in vars(module).get("_modules", ()):  # its __getstate__ refuses
+        return _instance, (type(module),), dict(vars(module)), None, None, _put_vars
+    return NotImplemented
+
+
+def _put_optimizer(optimizer: Any, state: dict[str, Any]) -> None:
+    """Its own pickle drops the hooks, and the wrapper by which a scheduler counts steps."""
+    vars(optimizer).update(state)
+    if "_zero_grad_profile_name" in state:
+        optimizer._patch_step_function()
+
+
+def _loader_state(loader: Any) -> tuple[Any, ...]:
+    """Persistent workers stay with the process that started them."""
+    return tuple(itertools.chain.from_iterable(item for item in vars(loader).items() if item[0] != "_iterator"))
+
+
+def _put_loader_state(loader: Any, state: tuple[Any, ...]) -> None:
+    vars(loader).update(zip(state[::2], state[1::2], strict=True), _iterator=None)
+
+
+def _reduce_loader(loader: Any) -> Any:
+    return _instance, (type(loader),), _loader_state(loader), None, None, _put_loader_state
+
+
+def _refuse_iterator(_: Any) -> Any:
+    raise Unmovable("a DataLoader's iterator")
+
+
+def _put_random(state: bytes) -> None:
+    torch.set_rng_state(torch.tensor(list(state), dtype=torch.uint8, device="cpu"))
+
+
+def _default_device() -> Any:
+    context = getattr(torch._GLOBAL_DEVICE_CONTEXT, "device_context", None)
+    return context and context.device
+
+
+def _put_threads(count: int) -> None:
+    if count != torch.get_num_threads():  # setting it starts a thread pool, which rules out a later fork
+        torch.set_num_threads(count)
+
+
+def _put_matmul(precision: str) -> None:
+    if precision != torch.get_float32_matmul_precision():
+        torch.set_float32_matmul_precision(precision)
+
+
+def _deterministic() -> tuple[bool, bool]:
+    return torch.are_deterministic_algorithms_enabled(), torch.is_deterministic_algorithms_warn_only_enabled()
+
+
+def _put_deterministic(mode: tuple[bool, bool]) -> None:
+    if mode != _deterministic():  # the setter imports the compiler
+        torch.use_deterministic_algorithms(mode[0], warn_only=mode[1])

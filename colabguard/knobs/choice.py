@@ -1,0 +1,52 @@
+"""Which knob sized the work that failed?"""
+
+from __future__ import annotations
+
+from colabguard.records import Kind, Knob, Origin, Phase, Plan
+from colabguard.run import Attempt
+
+
+def batch_knobs(attempt: Attempt, phase: Phase | None, named: bool) -> list[Knob]:
+    """The candidates, likeliest first, one for each phase and value. `named` is for a user who gave --batch."""
+
+    def rank(knob: Knob) -> tuple[bool | int, ...]:
+        in_phase = knob.phase in (phase or "train", "either")
+        active = knob in attempt.active and (in_phase or phase is None)
+        return named and knob.origin != Origin.SINK, active, in_phase, knob.origin, knob.value
+
+    knobs = sorted((knob for knob in (*attempt.active, *attempt.knobs) if knob.kind == "batch"), key=rank, reverse=True)
+    distinct: dict[tuple[bool, int], Knob] = {}
+    for knob in knobs:
+        distinct.setdefault((knob.phase == "eval", knob.value), knob)
+    return list(distinct.values())
+
+
+def phases_of(knob: Knob, attempt: Attempt) -> tuple[Phase, ...]:
+    """An unlabelled loader takes the unlabelled sources with it, unless they belong to a training loader."""
+    if knob.kind != "batch":
+        return ("train", "eval", "either")
+    trains = any(
+        each.origin == Origin.SINK and each.kind == "batch" and each.phase == "train" for each in attempt.knobs
+    )
+    if knob.phase == "either":
+        return ("either",) if trains else ("either", "train")
+    if knob.phase == "train" and not trains:
+        return ("train", "either")
+    return (knob.phase,)
+
+
+def largest(attempt: Attempt, kind: Kind) -> Knob | None:
+    knobs = [knob for knob in attempt.active if knob.kind == kind] or [k for k in attempt.knobs if k.kind == kind]
+    return max(knobs, key=lambda knob: (knob.origin, knob.value), default=None)
+
+
+def in_force(knob: Knob, attempt: Attempt) -> int:
+    """The knob's value in that attempt. A sink may go below its ceiling, to a divisor of the batch."""
+    ceiling = Plan(attempt.ceilings).limit(knob)
+    made = (change for change in attempt.changes if change.kind == knob.kind)
+    sizes = [change.size or change.new for change in made if change.size or change.old == knob.value]
+    return max((size for size in sizes if size <= ceiling < knob.value), default=ceiling)
+
+
+def describe(knob: Knob) -> str:
+    return f"{knob.name} = {knob.value}" + (f" ({knob.place})" if knob.place else "")

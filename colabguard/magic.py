@@ -1,0 +1,84 @@
+"""`%%guard` and `%guard`."""
+
+from __future__ import annotations
+
+import argparse
+import shlex
+import sys
+from collections.abc import Callable
+from typing import Any, NoReturn
+
+from IPython.core.error import UsageError
+
+import colabguard
+from colabguard import options
+
+
+class _Parser(argparse.ArgumentParser):
+    def error(self, message: str) -> NoReturn:
+        raise UsageError(f"%%guard: {message}. Nothing was run. `%guard --help` lists the options.")
+
+
+def _parser() -> argparse.ArgumentParser:
+    parser = _Parser(
+        prog="%%guard",
+        description="Run the cell in a monitored process. `%guard` alone shows the runtime and the last report.",
+        add_help=False,
+        allow_abbrev=False,
+    )
+    parser.add_argument("-h", "--help", action="store_true", help="show this")
+    options.add_to(parser, cell=True)
+    return parser
+
+
+def for_shell(shell: Any) -> Callable[..., None]:
+    def guard(line: str, cell: str | None = None) -> None:
+        """%%guard [options]: run the cell in a monitored process. `%guard --help` lists the options."""
+        __tracebackhide__ = True
+        parser = _parser()
+        arguments = parser.parse_args(_words(line))
+        if arguments.help:
+            print(parser.format_help())
+        elif cell is None and line.strip():
+            raise UsageError("Options go with %%guard (two % signs), on the first line of the cell. Nothing was run.")
+        elif cell is None:
+            print(_status())
+        elif error := _run(cell, shell, options.Options.of(arguments)):
+            raise error
+
+    return guard
+
+
+def _words(line: str) -> list[str]:
+    try:
+        words = shlex.split(line, comments=True)
+    except ValueError as error:
+        raise UsageError(f"%%guard: {error} in {line!r}. Nothing was run.") from None
+    for position, word in enumerate(words[2:], 2):  # `--ram-limit 1.5 GiB`
+        if words[position - 2] == "--ram-limit" and word.isalpha():
+            return [*words[: position - 1], words[position - 1] + word, *words[position + 1 :]]
+    return words
+
+
+def _run(cell: str, shell: Any, chosen: options.Options) -> BaseException | None:
+    probe = sys.modules.get("colabguard.worker.probe")
+    nested = bool(probe and probe.current and probe.current.role == "cell")
+    if sys.platform == "linux" and not nested:
+        from colabguard.tasks.guard import guard_cell
+
+        return guard_cell(cell, shell, chosen)
+    if not nested:
+        print("ColabGuard needs Linux to watch and retry a cell. This one runs unguarded.", file=sys.stderr)
+    if chosen.dry_run:
+        return None
+    result = shell.run_cell(cell)
+    if error := result.error_before_exec or result.error_in_exec:
+        error._render_traceback_ = list  # it has been shown
+    return error  # type: ignore[no-any-return]
+
+
+def _status() -> str:
+    from colabguard import history, runtime
+
+    runs = [run] if (run := colabguard.last_run()) else history.recent(1)
+    return "\n\n".join([runtime.profile().details(), str(runs[0]) if runs else "No cell has run under guard yet."])

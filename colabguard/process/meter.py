@@ -1,0 +1,165 @@
+"""Which processes are in the tree, and how much RAM they add to the kernel's."""
+
+from __future__ import annotations
+
+import contextlib
+import os
+import re
+import time
+from collections.abc import Iterable
+
+from colabguard.records import Program
+from colabguard.runtime.procfs import number, read
+
+_PAGE = os.sysconf("SC_PAGE_SIZE")
+_TICKS = os.sysconf("SC_CLK_TCK")
+_MAPPING = re.compile(rb"rw-p \w+ 00:00 0 +(?:\[heap\])?\nSize: +(\d+) kB\n(?:\w+: .*\n){0,10}?Private_Dirty: +(\d+)")
+
+
+def _stat(pid: int) -> list[bytes]:
+    """The fields after the name, from the state on; none if the process is gone."""
+    return read(f"/proc/{pid}/stat").rpartition(b")")[2].split()
+
+
+class Members:
+    """The descendants of one process. Only new process ids are looked at, so a call costs little."""
+
+    def __init__(self, root: int, *, only_new: bool = False) -> None:
+        self._root = root
+        self._newest = b""
+        self._others = _all_pids() if only_new else set()
+        self.pids: set[int] = set()
+        self.programs: dict[int, Program] = {}
+
+    def update(self) -> bool:
+        """True if a process has joined."""
+        newest = read("/proc/loadavg").split()[-1:]
+        if newest == [self._newest] and self._newest != b"0":
+            return False
+        self._newest = newest[0] if newest else b""
+        alive = _all_pids()
+        self._others &= alive
+        pids = self.pids & alive
+        parents = {pid: int(fields[1]) for pid in alive - pids - self._others if (fields := _stat(pid))}
+        before = len(pids)
+        while joined := {pid for pid, parent in parents.items() if parent in pids or parent == self._root} - pids:
+            pids |= joined
+        self._others |= parents.keys() - pids
+        self.pids = pids
+        return len(pids) > before
+
+    def look(self) -> float:
+        """Drop those that have ended, and note what the rest run. Returns their processor seconds."""
+        ticks = 0
+        for pid in list(self.pids):
+            fields = _stat(pid)
+            if not fields or fields[0] == b"Z":
+                self.pids = self.pids - {pid}
+                continue
+            ticks += sum(map(int, fields[11:15]))
+            if argv := read(f"/proc/{pid}/cmdline").rstrip(b"\0"):
+                with contextlib.suppress(OSError):
+                    words = tuple(map(os.fsdecode, argv.split(b"\0")))
+                    self.programs[pid] = Program(words, os.readlink(f"/proc/{pid}/cwd"))
+        for pid in list(self.programs)[:-50]:
+            del self.programs[pid]
+        return ticks / _TICKS
+
+
+def _all_pids() -> set[int]:
+    return {int(name) for name in os.listdir("/proc") if name.isdigit()}
+
+
+class Meter:
+    """Proportional set sizes are right but slow, so cheap counters carry the last exact reading forward."""
+
+    SHARE = 0.004  # of one core, for exact readings that nothing calls for
+
+    def __init__(self, *, shares_pages: bool) -> None:
+        """`shares_pages` is for a tree that was forked from this process."""
+        self._kernel = os.getpid() if shares_pages else None
+        self._kernels_files = set(_shared_files([os.getpid()]))
+        self.by_process: dict[int, int] = {}
+        self.queued = 0  # in shared memory: batches on their way from workers
+        self._exact = self._system = 0
+        self._resident: dict[int, int] = {}
+        self._due = self._earliest = 0.0
+        self.offset = 0  # what was there before, where the kernel itself is measured
+
+    def added(self, pids: Iterable[int], limit: int, changed: bool) -> int:
+        """Bytes that the tree adds. A value over `limit` is always an exact one."""
+        resident = {pid: _anonymous(pid) for pid in pids}
+        growth = sum(resident.get(pid, 0) - before for pid, before in self._resident.items())
+        estimate = self._exact + growth
+        # Copy-on-write and shared memory raise no process's count, but they raise the system's.
+        bound = max(estimate, self._exact + _system_use() - self._system)
+        now = time.monotonic()
+        unsure = changed or resident.keys() != self._resident.keys() or bound - estimate > limit // 10
+        if bound >= limit or now >= self._due or (unsure and now >= self._earliest):
+            return self.measure(resident)
+        return max(estimate, 0)
+
+    def measure(self, pids: Iterable[int]) -> int:
+        began = time.thread_time()
+        self._system = _system_use()
+        self._resident = {pid: _anonymous(pid) for pid in pids}
+        shares = {pid: _proportional(pid) for pid in self._resident}
+        self.by_process = {pid: anonymous for pid, (anonymous, _) in shares.items()}
+        files = sum(size for key, size in _shared_files(shares).items() if key not in self._kernels_files)
+        self.queued = max(files, sum(shared for _, shared in shares.values()))
+        total = sum(self.by_process.values()) + self.queued
+        if self._kernel and shares:  # the tree's share of the kernel's pages is what the kernel's own share lacks
+            total -= _anonymous(self._kernel) - _proportional(self._kernel)[0]
+        self._exact = max(total - self.offset, 0)
+        cost, now = time.thread_time() - began, time.monotonic()
+        self._due, self._earliest = now + max(0.5, cost / self.SHARE), now + 20 * cost
+        return self._exact
+
+
+def _anonymous(pid: int) -> int:
+    fields = read(f"/proc/{pid}/statm").split()
+    return (int(fields[1]) - int(fields[2])) * _PAGE if fields else 0
+
+
+def _proportional(pid: int) -> tuple[int, int]:
+    """Its share of anonymous and of shared memory. Mapped files are cache, and not counted."""
+    rollup = read(f"/proc/{pid}/smaps_rollup")
+    anonymous = number(rollup, b"Pss_Anon:")
+    if anonymous is None:
+        return _anonymous(pid), 0
+    return anonymous * 1024, (number(rollup, b"Pss_Shmem:") or 0) * 1024
+
+
+def _system_use() -> int:
+    text = read("/proc/meminfo")
+    return 1024 * sum(number(text, key) or 0 for key in (b"AnonPages:", b"Shmem:"))
+
+
+def _shared_files(pids: Iterable[int]) -> dict[int, int]:
+    """A batch in a loader's queue is a shared file that nobody has mapped."""
+    sizes = {}
+    for pid in pids:
+        with contextlib.suppress(OSError):
+            for name in os.listdir(f"/proc/{pid}/fd"):
+                with contextlib.suppress(OSError):
+                    if os.readlink(path := f"/proc/{pid}/fd/{name}").startswith(("/dev/shm/", "/memfd:")):
+                        status = os.stat(path)
+                        sizes[status.st_ino] = status.st_blocks * 512
+    return sizes
+
+
+def filling(pid: int) -> tuple[int, int]:
+    """The size of the mapping that a stopped process was filling, and how much of it is untouched.
+
+    A watchdog's kill has no failed allocation to read, but the allocation that caused it is still in the map.
+    """
+    mappings = [(int(size) * 1024, int(dirty) * 1024) for size, dirty in _MAPPING.findall(read(f"/proc/{pid}/smaps"))]
+    begun = [(size - dirty, size) for size, dirty in mappings if dirty >= 2**22]
+    untouched, size = max(begun, default=(0, 0))
+    return (size, untouched) if untouched >= 2**22 else (0, 0)
+
+
+def catches(pid: int, signal_number: int) -> bool:
+    """A signal that a process has no handler for would end it."""
+    caught = re.search(rb"SigCgt:\s*(\w+)", read(f"/proc/{pid}/status"))
+    return bool(caught and int(caught[1], 16) >> (signal_number - 1) & 1)

@@ -1,0 +1,62 @@
+"""Is it safe to fork the kernel? A fork copies one thread, so whatever another was in the middle of never ends."""
+
+from __future__ import annotations
+
+import contextlib
+import ctypes
+import os
+import re
+import threading
+from pathlib import Path
+
+from colabguard import frameworks
+
+# Their threads serve the kernel alone, and the cell's process does not miss them.
+_KERNELS_OWN = ("ipykernel", "IPython", "google.colab", "debugpy", "pydev", "_pydev", "prompt_toolkit", "zmq", "tqdm")
+_SAFE_NATIVE = ("ZMQbg/", "jemalloc_bg_thd")
+_POOLS = re.compile(r"/\S*/(?:lib(?:gomp|iomp|omp)[-.\d]|lib\w*openblas|libcuda\.so)\S*")
+_CUDA_NOT_INITIALIZED = 3
+
+
+def foreign_threads(*, users_only: bool = False) -> list[threading.Thread]:
+    """Python threads that a library or the user started."""
+    found = []
+    for thread in threading.enumerate():
+        module = str(getattr(getattr(thread, "_target", None) or type(thread), "__module__", ""))
+        if thread is threading.main_thread() or module.startswith((*_KERNELS_OWN, "colabguard")):
+            continue
+        if not users_only or module == "__main__":
+            found.append(thread)
+    return found
+
+
+def fork_hazard() -> str | None:
+    """Why a fork could hang, or None. Thread pools that restart on demand are stopped, which makes them safe."""
+    for hazard in frameworks.hooks("fork_hazard"):
+        if reason := hazard():
+            return str(reason)
+    if threads := foreign_threads():
+        return f"the thread {threads[0].name!r} is running"
+    for path in set(_POOLS.findall(Path("/proc/self/maps").read_text(errors="replace"))):
+        with contextlib.suppress(OSError):
+            library = ctypes.CDLL(path, os.RTLD_NOLOAD)
+            if "libcuda" in path:
+                # torch.cuda.is_available() starts the driver while PyTorch still says that CUDA has not started.
+                if library.cuDeviceGetCount(ctypes.byref(ctypes.c_int())) != _CUDA_NOT_INITIALIZED:
+                    return "CUDA has started"
+            elif "openblas" in path and hasattr(library, "blas_thread_shutdown_"):
+                library.blas_thread_shutdown_()
+            elif hasattr(library, "omp_pause_resource_all"):
+                library.omp_pause_resource_all(1)
+    return "a library's native threads are running" if _unknown_native_threads() else None
+
+
+def _unknown_native_threads() -> bool:
+    known = {str(thread.native_id) for thread in threading.enumerate()}
+    for task in set(os.listdir("/proc/self/task")) - known:
+        with contextlib.suppress(OSError):  # it has just ended
+            name, _, rest = Path(f"/proc/self/task/{task}/stat").read_text().partition("(")[2].rpartition(")")
+            exiting = int(rest.split()[6]) & 0x4  # PF_EXITING: a thread that was joined a moment ago
+            if not name.startswith(_SAFE_NATIVE) and not exiting:
+                return True
+    return False

@@ -1,0 +1,103 @@
+"""What the state layer needs to be told about a library's objects and settings."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+from colabguard import frameworks
+from colabguard.state.memory import Span
+
+
+class Unmovable(Exception):
+    """Raised by a reducer. The message completes "it holds ...": "a generator"."""
+
+
+@dataclass(frozen=True)
+class Patcher:
+    """How a change to an object that both sides have is seen, and then repeated on the other side.
+
+    `capture` returns its state. If `shallow`, that is a flat tuple of plain values and of objects that its reducer
+    sends, and is compared item by item; else it is compared as a pickle. `apply` puts such a state into the twin.
+    """
+
+    capture: Callable[[Any], Any]
+    apply: Callable[[Any, Any], None]
+    shallow: bool = False
+
+
+@dataclass(frozen=True)
+class Setting:
+    """Process-wide state of a module, such as a random state. It goes in, and comes back if the cell changed it."""
+
+    module: str
+    get: Callable[[], Any]
+    put: Callable[[Any], object]
+    random: bool = False
+
+
+FROZEN = Patcher(lambda _: (), lambda *_: None, shallow=True)
+ATTRIBUTES = Patcher(vars, lambda *_: None)  # a marker: compare and patch attribute by attribute
+
+
+class ByType:
+    """Values by class, inherited by subclasses."""
+
+    def __init__(self) -> None:
+        self._values: dict[type, Any] = {}
+
+    def __setitem__(self, cls: type, value: Any) -> None:
+        self._values[cls] = value
+
+    def lookup(self) -> Callable[[type], Any]:
+        """A memoised getter, to be dropped after one pass so that it keeps no class alive."""
+
+        @functools.cache
+        def find(cls: type) -> Any:
+            return next((self._values[base] for base in cls.__mro__ if base in self._values), None)
+
+        return find
+
+
+class Adapters:
+    def __init__(self) -> None:
+        # obj -> a __reduce__ value, or NotImplemented for the object's own. It may raise Unmovable.
+        self.reducers = ByType()
+        # A Patcher, FROZEN or ATTRIBUTES. Without one, a change is found through the reducer and set as a state.
+        self.patchers = ByType()
+        # obj -> Span | None, for objects that own raw memory.
+        self.spans = ByType()
+        # obj -> a hashable description of its shape, without its values. A remembered size depends on these.
+        self.shapes = ByType()
+        # (obj, the names and attributes that the cell mentions) -> why a variable that holds it needs the kernel.
+        self.needs_kernel = ByType()
+        # obj -> True if native code holds it, which its reference count does not show.
+        self.held = ByType()
+        self.settings: dict[str, Setting] = {}
+        # Called before the state is read, to flush what is buffered in writers.
+        self.flushers: list[Callable[[], object]] = []
+        self._loaded: set[object] = set()
+
+    def setting(self, name: str, get: Callable[[], Any], put: Callable[[Any], object], *, random: bool = False) -> None:
+        """`name` is "module:what". It is read and applied only once that module is imported."""
+        self.settings[name] = Setting(name.partition(":")[0], get, put, random)
+
+    def span_of(self, obj: object) -> Span | None:
+        find = self.spans.lookup()(type(obj))
+        return find(obj) if find else None
+
+
+_adapters = Adapters()
+
+
+def current() -> Adapters:
+    """The adapters of the standard library and of every framework imported so far."""
+    from colabguard.state import handles, settings, standard
+
+    for adapt in (standard.adapt, handles.adapt, settings.adapt, *frameworks.hooks("adapt")):
+        if adapt not in _adapters._loaded:
+            _adapters._loaded.add(adapt)
+            adapt(_adapters)
+    return _adapters

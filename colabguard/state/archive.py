@@ -1,0 +1,172 @@
+"""The file that carries inputs, results and checkpoints.
+
+    raw segments | pickle | JSON index | checksum and length of the index | magic
+
+The segments come first so that their offsets stay put, and a checkpoint rewrites only the chunks that differ.
+"""
+
+from __future__ import annotations
+
+import functools
+import json
+import mmap
+import os
+import struct
+import weakref
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+from typing import IO, Any
+
+import xxhash
+
+from colabguard.state.memory import CHUNK, Bytes, Span, memory_at, merge
+
+VERSION = 1
+_MAGIC = b"colabguard-state"
+_FOOTER = struct.Struct(f"<QQ{len(_MAGIC)}s")
+_ALIGNMENT = 64
+_WORTH_MAPPING = 2**20  # smaller buffers are copied, so that they own their memory and can be resized
+
+Piece = tuple[int, int, int]  # offset, size, hash
+
+
+class Damaged(Exception):
+    """The file is cut short, corrupt or of another version."""
+
+
+def write(
+    path: Path,
+    payload: IO[bytes],
+    spans: Sequence[Span],
+    meta: dict[str, Any],
+    present: set[Piece] | None = None,
+) -> set[Piece]:
+    """Write an archive. With `present`, the pieces that the file is known to hold, it is also checksummed."""
+    pieces: list[Piece] = []
+    layout: list[Any] = [None] * len(spans)
+    descriptor = os.open(path, os.O_WRONLY | os.O_CREAT, 0o600)
+    with open(descriptor, "wb") as file:
+
+        def put(offset: int, data: Any) -> int:
+            if present is not None:
+                pieces.append((offset, len(data), xxhash.xxh3_64_intdigest(data)))
+            if present is None or pieces[-1] not in present:
+                if file.tell() != offset:
+                    file.seek(offset)
+                file.write(data)
+            return offset + len(data)
+
+        end = 0
+        for segment in merge(spans):
+            whole = segment.span
+            begin = end = end + (whole.address - end) % _ALIGNMENT
+            for number in segment.members:
+                offset = spans[number].address - whole.address
+                layout[number] = (begin, whole.size, offset, spans[number].size, len(segment.members) > 1)
+            for _, chunk in whole.chunks():
+                end = put(end, chunk)
+        pickle_at = end
+        payload.seek(0)
+        while chunk := payload.read(CHUNK):
+            end = put(end, chunk)
+        index = {"version": VERSION, "pickle": pickle_at, "spans": layout, "pieces": pieces, "meta": meta}
+        text = json.dumps(index).encode()
+        file.seek(end)
+        file.write(text + _FOOTER.pack(xxhash.xxh3_64_intdigest(text), len(text), _MAGIC))
+        file.truncate()
+        if present is not None:
+            os.fsync(descriptor)
+    return set(pieces)
+
+
+class Archive:
+    """An archive open for reading. It stays readable after its file is deleted."""
+
+    def __init__(self, path: Path, *, mapped: bool = False) -> None:
+        self._file = open(path, "rb")  # noqa: SIM115
+        self.close = weakref.finalize(self, self._file.close)
+        self._mapped = mapped
+        self._segments: dict[int, memoryview] = {}
+        try:
+            index = self._read_index()
+        except Damaged:
+            self.close()
+            raise
+        self.meta: dict[str, Any] = index["meta"]
+        self.pieces: set[Piece] = {tuple(piece) for piece in index["pieces"]}
+        self._pickle_at: int = index["pickle"]
+        self._layout: list[list[int]] = index["spans"]
+
+    def verify(self) -> None:
+        for offset, size, expected in sorted(self.pieces):
+            if xxhash.xxh3_64_intdigest(os.pread(self._file.fileno(), size, offset)) != expected:
+                raise Damaged("its checksum does not match")
+
+    def payload(self) -> IO[bytes]:
+        self._segments.clear()
+        self._file.seek(self._pickle_at)
+        return self._file
+
+    def bytes_of(self, number: int) -> Bytes:
+        begin, whole, offset, size, overlaps = self._layout[number]
+        stored = _Stored(self, begin + offset, size)
+        if self._mapped and (overlaps or size >= _WORTH_MAPPING):
+            stored.shared = self._mapping[begin + offset : begin + offset + size]
+        elif overlaps:
+            stored.shared = self._segment(begin, whole)[offset : offset + size]
+        return stored
+
+    def forget_segments(self) -> None:
+        self._segments.clear()
+
+    def read_into(self, offset: int, target: memoryview) -> None:
+        while len(target):
+            count = os.preadv(self._file.fileno(), [target], offset)
+            if not count:
+                raise Damaged("it is cut short")
+            target, offset = target[count:], offset + count
+
+    @functools.cached_property
+    def _mapping(self) -> memoryview:
+        # Private, so pages are file cache until the cell writes to them, and the file stays as it was.
+        return memoryview(mmap.mmap(self._file.fileno(), 0, access=mmap.ACCESS_COPY))
+
+    def _segment(self, begin: int, size: int) -> memoryview:
+        if begin not in self._segments:
+            self._segments[begin] = memoryview(bytearray(size + _ALIGNMENT))[begin % _ALIGNMENT :][:size]
+            self.read_into(begin, self._segments[begin])
+        return self._segments[begin]
+
+    def _read_index(self) -> Any:
+        descriptor = self._file.fileno()
+        footer_at = os.fstat(descriptor).st_size - _FOOTER.size
+        if footer_at < 0:
+            raise Damaged("it is cut short")
+        checksum, length, magic = _FOOTER.unpack(os.pread(descriptor, _FOOTER.size, footer_at))
+        if magic != _MAGIC or length > footer_at:
+            raise Damaged("it is cut short")
+        text = os.pread(descriptor, length, footer_at - length)
+        if xxhash.xxh3_64_intdigest(text) != checksum:
+            raise Damaged("its checksum does not match")
+        index = json.loads(text)
+        if index["version"] != VERSION:
+            raise Damaged(f"it has format version {index['version']}, and this release reads {VERSION}")
+        return index
+
+
+class _Stored(Bytes):
+    def __init__(self, archive: Archive, offset: int, size: int) -> None:
+        self._archive, self._offset, self.size = archive, offset, size
+
+    def copy_to(self, target: Span, start: int = 0) -> None:
+        if target.on_host:
+            self._archive.read_into(self._offset, memory_at(target.address + start, self.size))
+            return
+        for offset, chunk in self._chunks():
+            target.write(start + offset, chunk)
+
+    def _chunks(self) -> Iterator[tuple[int, memoryview]]:
+        for offset in range(0, self.size, CHUNK):
+            chunk = memoryview(bytearray(min(CHUNK, self.size - offset)))
+            self._archive.read_into(self._offset + offset, chunk)
+            yield offset, chunk

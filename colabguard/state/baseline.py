@@ -1,0 +1,276 @@
+"""In the cell's process: the state before the cell, and what differs from it now."""
+
+from __future__ import annotations
+
+import bisect
+import contextlib
+import io
+import sys
+import types
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import Any
+
+import xxhash
+
+from colabguard.state import adapters, patchers, scopes
+from colabguard.state.adapters import ATTRIBUTES, Patcher
+from colabguard.state.inputs import Home, Inputs
+from colabguard.state.memory import CHUNK, Excerpt, Span, merge
+from colabguard.state.patchers import REDUCED, same
+from colabguard.state.pickling import ATOMS, Pickler
+from colabguard.state.scopes import Key
+
+_MISSING = object()
+
+
+@dataclass
+class Region:
+    """Memory that both sides have. It begins where the span of the table's object `anchor` does."""
+
+    anchor: int
+    span: Span
+    members: dict[int, tuple[int, int]]  # position in the table -> address and size
+    hashes: list[int]
+
+
+class Baseline:
+    def __init__(self, inputs: Inputs, home: Home) -> None:
+        self.inputs, self.home = inputs, home
+        self.table = inputs.table
+        self._positions = {id(obj): position for position, obj in enumerate(self.table)}
+        self._names = home.names()
+        self._replaced: dict[int, int] = {}  # id -> position, of objects that cannot be patched and go back anew
+        self._modules = set(sys.modules)
+        self._patchers_for = patchers.lookup()
+        self.regions = self._find_regions()
+        self._index_regions()
+        self._start_digests()
+        self.states = [[self._state(obj, each) for each in self._patchers_for(obj)] for obj in self.table]
+        self.variables = {
+            (scope, name): value
+            for scope in inputs.scopes
+            for name, value in scopes.variables(scope, home.namespace).items()
+        }
+        self.variables |= {key: scopes.get(key, home.namespace) for key in inputs.ends if key[0] not in inputs.scopes}
+        del self._digester
+
+    def refer(self, obj: Any) -> Any:
+        """The persistent id of what the kernel has too; None for the rest."""
+        position = self._positions.get(id(obj))
+        if position is not None and id(obj) not in self._replaced:
+            return position
+        if type(obj) is Span and obj.size:
+            at = bisect.bisect_right(self._starts, obj.address) - 1
+            if at >= 0:
+                region = self._on_host[at]
+                offset = obj.address - region.span.address
+                if offset + obj.size <= region.span.size:
+                    return "within", region.anchor, offset, obj.size
+        return self._names.get(id(obj))
+
+    def differences(self, assigned: list[Key]) -> Iterator[tuple[Any, ...]]:
+        """Every change, as (kind, where, *values). `assigned` are attributes of libraries that the cell may set."""
+        self._names |= self.home.names()
+        self._replaced = {}
+        self._drop_moved_regions()
+        self._start_digests()
+        try:
+            while True:  # an object that goes back anew changes those that hold it
+                replaced = len(self._replaced)
+                patches = list(self._patches())
+                if len(self._replaced) == replaced:
+                    break
+        finally:
+            del self._digester
+        yield from self._variables(assigned)
+        yield from (("replace", position, self.table[position]) for position in self._replaced.values())
+        yield from patches
+        for region in self.regions:
+            if region.span.writable:
+                for number, (old, new) in enumerate(zip(region.hashes, region.span.hashes(), strict=True)):
+                    if old != new:
+                        start = number * CHUNK
+                        excerpt = Excerpt(region.span, start, min(CHUNK, region.span.size - start))
+                        yield "memory", region.anchor, start, excerpt
+
+    def everything(self) -> Iterator[tuple[Any, ...]]:
+        """The whole state as changes, so that applying them later undoes what came between."""
+        self._start_digests()
+        try:
+            for position, (obj, states) in enumerate(zip(self.table, self.states, strict=True)):
+                for number, (patcher, state) in enumerate(zip(self._patchers_for(obj), states, strict=False)):
+                    if state is None:
+                        continue
+                    if patcher is ATTRIBUTES:
+                        yield "attributes", position, state, None
+                    elif patcher is not REDUCED:
+                        yield "patch", position, number, patcher.capture(obj)
+                    elif (reduced := self._reduced(obj))[1] is not None:
+                        yield "state", position, *reduced[1:], []
+        finally:
+            del self._digester
+        for region in self.regions:
+            if region.span.writable:
+                yield "memory", region.anchor, 0, Excerpt(region.span, 0, region.span.size)
+
+    def fingerprints(self) -> list[int]:
+        """For each object, a digest of its state before the cell that another kernel would compute alike."""
+        self._start_digests()
+        try:
+            return [self._digest(_comparable(obj, states)) for obj, states in zip(self.table, self.states, strict=True)]
+        finally:
+            del self._digester
+
+    def _variables(self, assigned: list[Key]) -> Iterator[tuple[Any, ...]]:
+        namespace = self.home.namespace
+        imported = [name for name in scopes.users_modules() if name not in self._modules]
+        now: dict[Key, Any] = {}
+        for scope in (*self.inputs.scopes, *(scope for name in imported for scope in scopes.of_module(name))):
+            now |= {(scope, name): value for name, value in scopes.variables(scope, namespace).items()}
+        for key in (*assigned, *(key for key in self.variables if key[0] not in self.inputs.scopes)):
+            with contextlib.suppress(KeyError):
+                now[key] = scopes.get(key, namespace)
+        for key, value in now.items():
+            if self.variables.get(key, _MISSING) is not value or self._holds_replaced((value,)):
+                yield "set", key, value
+        yield from (("remove", key) for key in self.variables if key not in now)
+
+    def _patches(self) -> Iterator[tuple[Any, ...]]:
+        for position, (obj, states) in enumerate(zip(self.table, self.states, strict=True)):
+            if not states or id(obj) in self._replaced:
+                continue
+            for number, (patcher, old) in enumerate(zip(self._patchers_for(obj), states, strict=False)):
+                new = self._state(obj, patcher)
+                if old is None or new is None:
+                    continue
+                if patcher is ATTRIBUTES:
+                    changed = {
+                        name: value for name, value in new.items() if self._differs(old.get(name, _MISSING), value)
+                    }
+                    removed = [name for name in old if name not in new]
+                    if changed or removed:
+                        yield "attributes", position, changed, removed
+                elif patcher is REDUCED and old[0] != new[0]:
+                    self._replaced[id(obj)] = position
+                elif patcher is REDUCED and old[1] != new[1]:
+                    _, state, setter = self._reduced(obj)
+                    yield "state", position, state, setter, [name for name in old[2] if name not in new[2]]
+                elif patcher is not REDUCED and self._differs(old, new):
+                    yield "patch", position, number, new if patcher.shallow else patcher.capture(obj)
+
+    def _differs(self, old: Any, new: Any) -> bool:
+        return not same(old, new) or self._holds_replaced((new,))
+
+    def _holds_replaced(self, values: Any) -> bool:
+        return bool(self._replaced) and any(
+            self._holds_replaced(value) if isinstance(value, tuple | frozenset) else id(value) in self._replaced
+            for value in values
+        )
+
+    def _state(self, obj: Any, patcher: Patcher) -> Any:
+        """What is compared; None where the object does not let itself be read."""
+        try:
+            if patcher is ATTRIBUTES:
+                return patchers.attributes(obj)
+            if patcher is REDUCED:
+                head, state, _ = self._reduced(obj)
+                return self._digest(head), self._digest(state), tuple(patchers.attributes(obj))
+            return patcher.capture(obj) if patcher.shallow else self._digest(patcher.capture(obj))
+        except MemoryError:
+            raise
+        except Exception:
+            return None
+
+    def _reduced(self, obj: Any) -> tuple[Any, Any, Any]:
+        """The part of its pickle that makes the object, its state, and what sets that state."""
+        value = self._digester.reduce(obj)
+        if not isinstance(value, tuple):
+            return None, None, None
+        function, arguments, state, items, pairs, setter = (*value, None, None, None, None)[:6]
+        if state is getattr(obj, "__dict__", _MISSING):
+            state = dict(state)
+        return (function, arguments, list(items or ()), list(pairs or ())), state, setter
+
+    def _start_digests(self) -> None:
+        def refer(obj: Any) -> Any:
+            known = self.refer(obj)
+            return obj.hashes() if known is None and issubclass(type(obj), Span) else known
+
+        self._hasher = _Hasher()
+        self._digester = Pickler(self._hasher, self.home.namespace, refer)  # type: ignore[arg-type]
+
+    def digest(self, value: Any) -> int:
+        """Equal for values that pickle alike."""
+        self._start_digests()
+        try:
+            return self._digest(value)
+        finally:
+            del self._digester
+
+    def _digest(self, value: Any) -> int:
+        self._hasher.state.reset()
+        try:
+            self._digester.dump(value)
+        finally:
+            self._digester.clear_memo()
+            self._digester.definitions.clear()
+        return self._hasher.state.intdigest()
+
+    def _spans(self) -> dict[int, Span]:
+        span_for = adapters.current().spans.lookup()
+        found = ((position, span_for(type(obj))) for position, obj in enumerate(self.table))
+        return {position: span for position, find in found if find and (span := find(self.table[position]))}
+
+    def _find_regions(self) -> list[Region]:
+        by_position = self._spans()
+        positions, spans = list(by_position), list(by_position.values())
+        return [
+            Region(
+                positions[segment.members[0]],
+                segment.span,
+                {positions[each]: (spans[each].address, spans[each].size) for each in segment.members},
+                segment.span.hashes() if segment.span.writable else [],
+            )
+            for segment in merge(spans)
+        ]
+
+    def _index_regions(self) -> None:
+        on_host = (region for region in self.regions if region.span.on_host and region.span.size)
+        self._on_host = sorted(on_host, key=lambda region: region.span.address)
+        self._starts = [region.span.address for region in self._on_host]
+
+    def _drop_moved_regions(self) -> None:
+        """A storage that was resized or put into shared memory has left its region, which may be freed by now."""
+        now = {position: (span.address, span.size) for position, span in self._spans().items()}
+        self.regions = [
+            region for region in self.regions if all(now.get(each) == place for each, place in region.members.items())
+        ]
+        self._index_regions()
+        intact = {position for region in self.regions for position in region.members}
+        self._replaced |= {id(self.table[position]): position for position in now if position not in intact}
+
+
+def _comparable(obj: Any, states: list[Any]) -> Any:
+    cls = type(obj)
+    if cls is types.FunctionType:
+        return fingerprint_code(obj.__code__), states
+    if issubclass(cls, io.IOBase):  # a log is longer the second time
+        return cls.__name__
+    if issubclass(cls, set):  # its order differs from one process to the next
+        return sorted(repr(item) for item in states[0] or () if type(item) in ATOMS)
+    return cls.__name__, states
+
+
+def fingerprint_code(code: types.CodeType) -> Any:
+    """What a function does, without where it stands."""
+    constants = (fingerprint_code(each) if isinstance(each, types.CodeType) else each for each in code.co_consts)
+    return code.co_code, code.co_names, [sorted(map(repr, c)) if type(c) is frozenset else repr(c) for c in constants]
+
+
+class _Hasher:
+    def __init__(self) -> None:
+        self.state = xxhash.xxh3_64()
+
+    def write(self, data: Any) -> None:
+        self.state.update(data.raw() if hasattr(data, "raw") else data)

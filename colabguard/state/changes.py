@@ -1,0 +1,207 @@
+"""Changes out: written by the cell's process, and patched into the kernel's objects in place."""
+
+from __future__ import annotations
+
+import bisect
+import contextlib
+import importlib
+import os
+import sys
+import tempfile
+from collections.abc import Iterable
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+from colabguard.state import adapters, archive, patchers, scopes, settings
+from colabguard.state.baseline import Baseline
+from colabguard.state.inputs import SPOOL, Home, Inputs
+from colabguard.state.memory import Existing, Span
+from colabguard.state.pickling import Lost, Pickler, Spans, unpickler
+from colabguard.state.scopes import Key
+
+Entry = tuple[Any, ...]  # (kind, where, *values)
+
+
+@dataclass
+class Outcome:
+    """What came with the changes, and what did not come."""
+
+    extras: dict[str, Any] = field(default_factory=dict)
+    lost: dict[str, str] = field(default_factory=dict)  # variable -> what it held
+
+
+def write(
+    path: Path,
+    baseline: Baseline,
+    entries: Iterable[Entry],
+    meta: dict[str, Any],
+    present: set[archive.Piece] | None = None,
+    *,
+    whole: bool = False,
+) -> set[archive.Piece]:
+    """Write the entries. With `whole`, raise Unmovable rather than leave a variable of the notebook behind."""
+    entries = list(entries)
+    lost: dict[str, str] = {}
+    while True:
+        with tempfile.SpooledTemporaryFile(SPOOL) as payload:
+            spans = _dump(payload, baseline, entries, lost)
+            if spans is None:
+                continue  # the stream broke off in an entry, which is now replaced
+            if whole and lost:
+                raise adapters.Unmovable(*next(iter(lost.items())))
+            return archive.write(path, payload, spans, {**meta, "lost": lost}, present)
+
+
+def _dump(payload: Any, baseline: Baseline, entries: list[Entry], lost: dict[str, str]) -> list[Span] | None:
+    spans = Spans()
+
+    def refer(obj: Any) -> Any:
+        known = baseline.refer(obj)
+        return spans.refer(obj) if known is None and issubclass(type(obj), Span) else known
+
+    pickler = Pickler(payload, baseline.home.namespace, refer)
+    for number, entry in enumerate(entries):
+        pickler.problems.clear()
+        try:
+            pickler.dump(entry)
+        except (OSError, MemoryError):
+            raise
+        except Exception as error:
+            what = f"an object that cannot be pickled ({type(error).__name__})"
+            if _matters(entry):
+                lost[_label(entry, baseline.inputs)] = what
+            entries[number] = (*entry[:2], Lost(what)) if entry[0] in ("set", "extra") else ("skip", None)
+            return None
+        if pickler.problems and _matters(entry):
+            lost[_label(entry, baseline.inputs)] = pickler.problems[0]
+        pickler.dump(not pickler.problems or _matters(entry) or entry[0] == "extra")
+    pickler.dump(None)
+    return spans.all
+
+
+def _matters(entry: Entry) -> bool:
+    """A module's variable that cannot move keeps the value that importing gives it, and needs no word."""
+    return entry[0] != "extra" and not (entry[0] == "set" and entry[1][0] != scopes.NOTEBOOK)
+
+
+def _label(entry: Entry, inputs: Inputs) -> str:
+    where = entry[1]
+    if isinstance(where, int):
+        where = list(inputs.ends)[bisect.bisect_right(list(inputs.ends.values()), where)]
+    return scopes.label(where) if isinstance(where, tuple) else str(where)
+
+
+class Decoded:
+    """All of an archive is decoded before anything is patched, so the notebook is wholly old or wholly new."""
+
+    def __init__(self, source: archive.Archive, inputs: Inputs, home: Home) -> None:
+        self._source, self._inputs, self._home = source, inputs, home
+        self.outcome = Outcome(lost=dict(source.meta["lost"]))
+        # A module that the cell imported may be found only by the path, directory and environment that it set.
+        with _surroundings(source.meta["process"]):
+            try:
+                self._entries = self._read(None)
+            except Exception:
+                self._entries = self._read([])
+        source.forget_segments()
+
+    def _read(self, problems: list[str] | None) -> list[Entry]:
+        reader = unpickler(self._source, self._resolve, problems)
+        entries = []
+        while (entry := reader.load()) is not None:
+            wanted = reader.load()
+            if problems and _matters(entry):
+                self.outcome.lost[_label(entry, self._inputs)] = problems[0]
+            if wanted and (not problems or _matters(entry) or entry[0] == "extra"):
+                entries.append(entry)
+            if problems:
+                problems.clear()
+        for entry in entries:
+            with contextlib.suppress(Exception):  # apply() reports it
+                if entry[0] == "import":
+                    scopes.quiet_import(entry[1])
+                elif entry[0] == "set" and entry[1][0] not in (scopes.NOTEBOOK, scopes.LOGGERS):
+                    scopes.owner(entry[1][0])
+        return entries
+
+    def _resolve(self, key: Any) -> Any:
+        if isinstance(key, int):
+            return self._inputs.table[key]
+        if isinstance(key, str):
+            return self._home.objects()[key]
+        _, anchor, offset, size = key
+        return Existing(self._span(anchor), offset, size)
+
+    def _span(self, position: int) -> Span:
+        span = adapters.current().span_of(self._inputs.table[position])
+        assert span is not None
+        return span
+
+    def apply(self) -> Outcome:
+        patchers_for = patchers.lookup()
+        for entry in self._entries:
+            try:
+                self._apply(patchers_for, *entry)
+            except Exception as error:
+                if _matters(entry):
+                    self.outcome.lost[_label(entry, self._inputs)] = f"a change that failed to apply ({error})"[:300]
+        self._entries = []
+        process = self._source.meta["process"]
+        settings.put_environment(process["environment"])
+        for failure in settings.write(self.outcome.extras.pop("settings")):
+            self.outcome.lost[failure] = "a setting that failed to apply"
+        return self.outcome
+
+    def _apply(self, patchers_for: Any, kind: str, where: Any, *values: Any) -> None:
+        namespace = self._home.namespace
+        obj = self._inputs.table[where] if isinstance(where, int) else None
+        if kind == "set":
+            scopes.put(where, values[0], namespace)
+        elif kind == "remove":
+            scopes.remove(where, namespace)
+        elif kind == "extra":
+            self.outcome.extras[where] = values[0]
+        elif kind == "memory":
+            values[1].copy_to(self._span(where), values[0])
+        elif kind == "patch":
+            patchers_for(obj)[values[0]].apply(obj, values[1])
+        elif kind == "attributes":
+            patchers.put_attributes(obj, *values)
+        elif kind == "state":
+            patchers.put_state(obj, *values)
+        elif kind == "replace":
+            namespace.update({name: values[0] for name, value in namespace.items() if value is obj})
+
+
+def process_state(tracker: settings.Tracker) -> dict[str, Any]:
+    """The part of an archive's `meta` that decoding needs."""
+
+    return {"environment": tracker.environment(), "path": list(map(str, sys.path)), "cwd": os.getcwd()}
+
+
+@contextlib.contextmanager
+def _surroundings(process: dict[str, Any]) -> Any:
+
+    path = list(sys.path)
+    environment = {name: os.environ.get(name) for name in process["environment"]}
+    sys.path[:] = [os.path.join(process["cwd"], entry) for entry in process["path"]]
+    settings.put_environment(process["environment"])
+    importlib.invalidate_caches()
+    try:
+        yield
+    finally:
+        sys.path[:] = path
+        settings.put_environment(environment)
+
+
+def entries_of(
+    baseline: Baseline, tracker: settings.Tracker, assigned: list[Key], imports: Iterable[str], extras: dict[str, Any]
+) -> list[Entry]:
+    """All that the cell has done so far, with `extras` for whoever applies it."""
+
+    for flush in adapters.current().flushers:
+        flush()
+    entries: list[Entry] = [("import", name) for name in sorted(imports) if name in sys.modules]
+    entries += baseline.differences(assigned)
+    return entries + [("extra", name, value) for name, value in {"settings": tracker.changed(), **extras}.items()]

@@ -1,0 +1,267 @@
+"""Variables in: all that a cell can reach, in one pickle so that aliases survive.
+
+Pickling also lists every mutable object on the way. Both sides keep that table, and changes refer to it by position.
+A fork needs the table alone.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import io
+import sys
+import tempfile
+import types
+from collections import deque
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import IO, Any
+
+from colabguard.state import adapters, archive, scopes, settings
+from colabguard.state.memory import DeviceSpan, Span
+from colabguard.state.pickling import Lost, Pickler, Spans, unpickler
+from colabguard.state.reach import Reach
+from colabguard.state.scopes import Key
+
+SPOOL = 32 * 2**20  # a larger pickle goes to disk as it is made
+
+
+@dataclass
+class Home:
+    """What each process has of its own, and pickles refer to by name."""
+
+    namespace: dict[str, Any]
+    shell: Any
+    aliases: dict[int, str] = field(default_factory=dict)  # ids of what stood for them before a fork
+
+    def objects(self) -> dict[str, Any]:
+        streams = {name: getattr(sys, name) for name in ("__stdout__", "__stderr__", "stdin", "stdout", "stderr")}
+        return {"namespace": self.namespace, "shell": self.shell, **streams}
+
+    def names(self) -> dict[int, str]:
+        return {id(obj): name for name, obj in self.objects().items() if obj is not None} | self.aliases
+
+
+@dataclass
+class Inputs:
+    table: list[Any] = field(default_factory=list)
+    ends: dict[Key, int] = field(default_factory=dict)  # the variables sent, each with where its objects end
+    scopes: list[str] = field(default_factory=list)
+    unmovable: dict[str, str] = field(default_factory=dict)  # variable -> what it holds
+    settings: settings.Values = field(default_factory=dict)
+    parkable: list[tuple[int, DeviceSpan]] = field(default_factory=list)  # by span number
+
+    def by_variable(self) -> Iterator[tuple[Key, range]]:
+        """Each variable with the positions of the objects that it was the first to reach."""
+        begin = 0
+        for key, end in self.ends.items():
+            yield key, range(begin, end)
+            begin = end
+
+
+class LoadError(Exception):
+    """A variable did not unpickle in the cell's process."""
+
+
+def survey(home: Home, reach: Reach, extra: list[Key], path: Path | None, magics: dict[str, Any]) -> Inputs:
+    """Find what the cell reaches and, given a path, write it there. `extra` is sent where its module is reached."""
+    skipped: dict[Key, str] = {}
+    while True:
+        with tempfile.SpooledTemporaryFile(SPOOL, dir=path.parent) if path else _Nowhere() as payload:
+            walk = _Walk(home, reach, payload, skipped)
+            if not walk.run(extra, magics):
+                continue  # the stream broke off in a variable, so start again without that one
+            inputs, spans, kept = walk.finish()
+            if path and not inputs.unmovable:
+                archive.write(path, payload, spans, {"kept": kept, "ends": list(inputs.ends.values())})
+            return inputs
+
+
+def load(path: Path, home: Home) -> tuple[Inputs, dict[str, Any]]:
+    """In a spawned process: put the variables in place. Returns the twin of the kernel's table, and the magics."""
+    source = archive.Archive(path, mapped=True)
+    reader = unpickler(source, lambda name: home.objects()[name])
+    keys = []
+    while (key := reader.load()) is not None:
+        try:
+            value = reader.load()
+            if reader.load():
+                scopes.put(key, value, home.namespace)
+        except Exception as error:
+            raise LoadError(scopes.label(key), f"an object that fails to load ({error!r})"[:300]) from error
+        keys.append(key)
+    names, modules, magics, objects = reader.load()
+    for module in modules:
+        with contextlib.suppress(Exception):  # if the cell needs it, it will say so in its own words
+            scopes.quiet_import(module)
+    table = [objects[position] for position in source.meta["kept"]]
+    return Inputs(table, dict(zip(keys, source.meta["ends"], strict=True)), names), magics
+
+
+class _Nowhere(io.RawIOBase):
+    def write(self, data: Any) -> int:
+        return memoryview(data).nbytes
+
+
+class _Walk:
+    def __init__(self, home: Home, reach: Reach, payload: Any, skipped: dict[Key, str]) -> None:
+        self._home, self._reach, self._skipped = home, reach, skipped
+        self._payload: IO[bytes] = payload
+        self._names = home.names()
+        self._objects: dict[int, Any] = {}
+        self._spans = Spans()
+        self._pickler = Pickler(payload, home.namespace, self._refer)
+        self._inputs = Inputs(scopes=[scopes.NOTEBOOK, scopes.LOGGERS], settings=settings.read())
+        self._modules: set[str] = set()
+        self._needed: deque[Key] = deque((scopes.NOTEBOOK, name) for name in sorted(reach.reads))
+        self._optional: deque[Key] = deque()
+
+    def _refer(self, obj: Any) -> Any:
+        if issubclass(type(obj), Span):
+            return self._spans.refer(obj)
+        if name := self._names.get(id(obj)):
+            return name
+        self._objects[id(obj)] = obj
+        return None
+
+    def run(self, extra: list[Key], magics: dict[str, Any]) -> bool:
+        # What is needed goes first: a problem shows only in the first variable that reaches it.
+        if not self._drain(self._needed, needed=True):
+            return False
+        for step in (self._dynamic, lambda: self._assigned(extra), self._loggers):
+            self._optional.extend(step())
+            if not self._drain(self._optional, needed=False):
+                return False
+        self._pickler.dump(None)
+        self._pickler.problems.clear()
+        self._pickler.dump((self._inputs.scopes, self._submodules(), magics, list(self._objects.values())))
+        if self._pickler.problems:
+            self._inputs.unmovable[f"%{next(iter(magics))}"] = self._pickler.problems[0]
+        return True
+
+    def finish(self) -> tuple[Inputs, list[Span], list[int]]:
+        """Drop from the table what only pickling made, such as the copy that a __getstate__ returns."""
+        objects = list(self._objects.values())[: max(self._inputs.ends.values(), default=0)]
+        spans = self._spans.all
+        del self._pickler, self._objects
+        owners = {id(span.owner) for span in spans}
+        _drop_temporaries(objects, owners)
+        kept = [position for position, obj in enumerate(objects) if obj is not None]
+        before = [0]
+        for obj in objects:
+            before.append(before[-1] + (obj is not None))
+        inputs = self._inputs
+        inputs.table = [objects[position] for position in kept]
+        inputs.ends = {key: before[end] for key, end in inputs.ends.items()}
+        inputs.parkable = [(number, span) for number, span in enumerate(spans) if isinstance(span, DeviceSpan)]
+        return inputs, spans, kept
+
+    def _drain(self, queue: deque[Key], needed: bool) -> bool:
+        namespace = self._home.namespace
+        self._follow_modules(self._reach.imports)
+        while queue:
+            key = queue.popleft()
+            if key in self._inputs.ends or (key[0] == scopes.NOTEBOOK and key[1] not in namespace):
+                continue
+            if not self._send(key, needed):
+                return False
+            self._follow(queue)
+        return True
+
+    def _send(self, key: Key, needed: bool) -> bool:
+        pickler = self._pickler
+        value = scopes.get(key, self._home.namespace)
+        pickler.problems.clear()
+        if reason := self._skipped.get(key) or (needed and self._needs_kernel(key, value)):
+            pickler.problems.append(reason)
+            value = Lost(reason)
+        try:
+            pickler.dump(key)
+            pickler.dump(value)
+        except (OSError, MemoryError):
+            raise
+        except Exception as error:
+            self._skipped[key] = f"an object that cannot be pickled ({type(error).__name__})"
+            return False
+        # A module's variable that cannot move keeps the value that importing gives it.
+        pickler.dump(not pickler.problems or key[0] == scopes.NOTEBOOK)
+        self._inputs.ends[key] = len(self._objects)
+        if pickler.problems and needed:
+            self._inputs.unmovable[scopes.label(key)] = pickler.problems[0]
+        return True
+
+    def _needs_kernel(self, key: Key, value: Any) -> str | None:
+        check = adapters.current().needs_kernel.lookup()(type(value))
+        return check(value, self._reach.mentions) if check and key[1] not in self._reach.writes else None
+
+    def _follow(self, queue: deque[Key]) -> None:
+        """Queue what the functions just sent can read, and the user's modules that they come from."""
+        for definition in self._pickler.definitions:
+            if type(definition) is types.FunctionType and definition.__globals__ is self._home.namespace:
+                queue.extend((scopes.NOTEBOOK, name) for name in sorted(self._reach.add_code(definition.__code__)))
+        self._follow_modules({module_of(definition) for definition in self._pickler.definitions})
+        self._pickler.definitions.clear()
+
+    def _follow_modules(self, names: set[str]) -> None:
+        for name in sorted(names - self._modules):
+            if name in self._modules:
+                continue
+            self._modules.add(name)
+            if scopes.is_users_module(module := sys.modules.get(name)):
+                for scope in scopes.of_module(name):
+                    self._inputs.scopes.append(scope)
+                    self._optional.extend((scope, each) for each in scopes.variables(scope, {}))
+                self._follow_modules({module_of(value) for value in list(vars(module).values())})
+
+    def _dynamic(self) -> Iterator[Key]:
+        hidden = getattr(self._home.shell, "user_ns_hidden", {})
+        for name, value in list(self._home.namespace.items()):
+            defined = type(value) is types.FunctionType or issubclass(type(value), type)
+            wanted = self._reach.everything or (self._reach.unpickles and defined and module_of(value) == "__main__")
+            if wanted and name not in hidden and not name.startswith("__"):
+                yield scopes.NOTEBOOK, name
+
+    def _assigned(self, keys: list[Key]) -> Iterator[Key]:
+        """Only where that costs no import of a heavy framework that the cell does not use."""
+        from colabguard import frameworks
+
+        packages = {name.partition(".")[0] for name in self._modules}
+        unused = set(frameworks.names()) - packages
+        return (key for key in keys if key[0].replace(":", ".").partition(".")[0] not in unused)
+
+    def _loggers(self) -> Iterator[Key]:
+        return ((scopes.LOGGERS, name) for name in scopes.variables(scopes.LOGGERS, {}))
+
+    def _submodules(self) -> list[str]:
+        """`import xml.dom.minidom` binds only `xml`, and importing that alone does not bring the rest."""
+        words = self._reach.mentions
+        found = []
+        for name in list(sys.modules):
+            parent, _, last = name.rpartition(".")
+            if last in words and (parent in self._modules or parent in found):
+                found.append(name)
+        for name in list(sys.modules):  # a child is listed before its parent where the parent imports it
+            parent, _, last = name.rpartition(".")
+            if last in words and parent in found and name not in found:
+                found.append(name)
+        return found
+
+
+def module_of(value: Any) -> str:
+    cls = type(value)
+    if issubclass(cls, types.ModuleType):
+        return str(object.__getattribute__(value, "__dict__").get("__name__"))
+    return str(value.__module__ if cls is types.FunctionType or issubclass(cls, type) else cls.__module__)
+
+
+def _drop_temporaries(objects: list[Any], owners: set[int]) -> None:
+    """Set to None what nothing but this list (and its span) refers to. Containers come before their contents."""
+    objects.append([])
+    alone = sys.getrefcount(objects[-1])
+    objects.pop()
+    held = adapters.current().held.lookup()
+    for position in range(len(objects)):
+        if sys.getrefcount(objects[position]) <= alone + (id(objects[position]) in owners):
+            check = held(type(objects[position]))
+            if not (check and check(objects[position])):
+                objects[position] = None

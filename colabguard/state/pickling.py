@@ -1,0 +1,203 @@
+"""A pickler that never gives up, and an unpickler to match.
+
+What both sides have travels by reference, raw memory travels beside the stream, and what cannot travel at all
+becomes a `Lost` and is named.
+"""
+
+from __future__ import annotations
+
+import importlib
+import pickle
+import sys
+import types
+from collections.abc import Callable
+from typing import IO, Any, NoReturn
+
+import cloudpickle
+
+from colabguard.state import adapters
+from colabguard.state.archive import Archive
+from colabguard.state.memory import Span
+
+ATOMS = frozenset({type(None), bool, int, float, complex, str, bytes})
+_NO_IDENTITY = ATOMS | {tuple, frozenset, types.CodeType, pickle.PickleBuffer}
+
+
+class Lost:
+    """Stands where a value could not pass between the notebook and the cell's process."""
+
+    def __init__(self, what: str) -> None:
+        self.__dict__["_what"] = what
+
+    def __repr__(self) -> str:
+        return f"<{self._what}, left behind by %%guard>"
+
+    def _refuse(self, *_: object, **__: object) -> NoReturn:
+        raise RuntimeError(self._explanation())
+
+    def _explanation(self) -> str:
+        return (
+            f"This was {self.__dict__.get('_what')}, which cannot pass between the notebook and a guarded cell's "
+            "process. Make it in a cell without %%guard, or use %%guard --start kernel."
+        )
+
+    def __getattr__(self, name: str) -> NoReturn:
+        raise AttributeError(self._explanation())
+
+    __call__ = __iter__ = __next__ = __enter__ = __exit__ = __getitem__ = _refuse
+
+
+class Pickler(cloudpickle.Pickler):
+    """`refer` returns the persistent id of an object that the other side has, or None."""
+
+    def __init__(self, file: IO[bytes], namespace: dict[str, Any], refer: Callable[[Any], Any]) -> None:
+        super().__init__(file, protocol=5)
+        self.problems: list[str] = []
+        self.definitions: list[Any] = []  # the functions, classes and modules met, for the caller to follow
+        self._namespace = namespace
+        self._refer = refer
+        self._reducer_for = adapters.current().reducers.lookup()
+
+    def persistent_id(self, obj: Any) -> Any:
+        return None if type(obj) in _NO_IDENTITY else self._refer(obj)
+
+    def reducer_override(self, obj: Any) -> Any:
+        if type(obj) is Lost:
+            return Lost, (obj._what,)
+        try:
+            return self.reduce(obj)
+        except (RecursionError, MemoryError):
+            raise
+        except Exception as error:
+            what = str(error) if isinstance(error, adapters.Unmovable) else describe(obj)
+            self.problems.append(what)
+            return Lost, (what,)
+
+    def reduce(self, obj: Any) -> Any:
+        cls = type(obj)
+        if cls is types.FunctionType or issubclass(cls, type | types.ModuleType):
+            self.definitions.append(obj)
+            if cls is types.FunctionType:
+                return self._reduce_function(obj)
+            if issubclass(cls, type):
+                return super().reducer_override(obj)
+        reducer = self._reducer_for(cls)
+        value = reducer(obj) if reducer else NotImplemented
+        if value is NotImplemented:
+            reducer = self.dispatch_table.get(cls)
+            value = reducer(obj) if reducer else obj.__reduce_ex__(5)
+        if isinstance(value, str) and getattr(obj, "__module__", None) == "__main__":
+            raise adapters.Unmovable(describe(obj))  # by name, from a module that the other side lacks
+        return value
+
+    def _reduce_function(self, function: Any) -> Any:
+        if is_importable(function):
+            return NotImplemented
+        if function.__globals__.get("__name__") == "colabguard.worker.probe" and hasattr(function, "__wrapped__"):
+            return identity, (function.__wrapped__,)
+        module = sys.modules.get(function.__globals__.get("__name__", ""))
+        scope: object
+        if function.__globals__ is self._namespace:
+            scope = self._namespace
+        elif module is not None and vars(module) is function.__globals__:
+            scope = Call(vars, Call(importlib.import_module, module.__name__))
+        else:
+            return super().reducer_override(function)
+        # The live globals, where cloudpickle would give the function a copy of them.
+        arguments = (function.__code__, scope, function.__name__, function.__closure__)
+        state = {name: getattr(function, name) for name in _FUNCTION_STATE if hasattr(function, name)}
+        return _function, arguments, state, None, None, set_attributes
+
+
+_FUNCTION_STATE = ("__defaults__", "__kwdefaults__", "__dict__", "__annotations__", "__qualname__", "__module__")
+_FUNCTION_STATE += ("__doc__", "__type_params__")  # type: ignore[assignment]
+
+
+class Call:
+    """Pickles as the result of a call made on arrival."""
+
+    def __init__(self, function: Callable[..., Any], *arguments: Any) -> None:
+        self._value = function, arguments
+
+    def __reduce__(self) -> Any:
+        return self._value
+
+
+def identity(value: Any) -> Any:
+    return value
+
+
+def set_attributes(obj: Any, state: dict[str, Any]) -> None:
+    for name, value in state.items():
+        setattr(obj, name, value)
+
+
+def _function(code: types.CodeType, scope: dict[str, Any], name: str, closure: Any) -> Any:
+    return types.FunctionType(code, scope, name, None, closure)
+
+
+def is_importable(definition: Any) -> bool:
+    """True if a function or class is found under its own name in a module other than the notebook."""
+    module = getattr(definition, "__module__", None)
+    found: Any = sys.modules.get(module) if isinstance(module, str) and module != "__main__" else None
+    for part in definition.__qualname__.split("."):
+        found = getattr(found, part, None)
+    return found is definition
+
+
+def describe(obj: object) -> str:
+    cls = type(obj)
+    package = str(cls.__module__).partition(".")[0]
+    name = cls.__name__ if package in ("builtins", "__main__") else f"{package.lstrip('_')}.{cls.__name__}"
+    return f"{'an' if name[0] in 'aeiouAEIOU' else 'a'} {name}"
+
+
+class Spans:
+    """Numbers the spans of one pickle."""
+
+    def __init__(self) -> None:
+        self.all: list[Span] = []
+
+    def refer(self, span: Span) -> tuple[str, int]:
+        self.all.append(span)
+        return "span", len(self.all) - 1
+
+
+def unpickler(archive: Archive, resolve: Callable[[Any], Any], problems: list[str] | None = None) -> Any:
+    """Reads an archive's pickles. Given a list for `problems`, it is slow, but replaces what fails with `Lost`."""
+
+    def persistent_load(_: object, key: Any) -> Any:
+        return archive.bytes_of(key[1]) if type(key) is tuple and key[0] == "span" else resolve(key)
+
+    base = pickle.Unpickler if problems is None else _Forgiving
+    reader = type("Unpickler", (base,), {"persistent_load": persistent_load})(archive.payload())
+    reader.problems = problems
+    return reader
+
+
+def _forgive(opcode: bytes, operands: int, replaces: bool) -> Callable[[Any], None]:
+    load = pickle._Unpickler.dispatch[opcode[0]]  # type: ignore[attr-defined]
+
+    def forgiving(reader: Any) -> None:
+        depth = len(reader.stack) - operands
+        try:
+            load(reader)
+        except Exception as error:
+            what = f"an object that failed to load ({type(error).__name__}: {str(error)[:200]})"
+            reader.problems.append(what)
+            del reader.stack[depth:]
+            if replaces:
+                reader.stack.append(Lost(what))
+
+    return forgiving
+
+
+class _Forgiving(pickle._Unpickler):  # type: ignore[name-defined]
+    dispatch = {
+        **pickle._Unpickler.dispatch,  # type: ignore[attr-defined]
+        pickle.REDUCE[0]: _forgive(pickle.REDUCE, 2, True),
+        pickle.NEWOBJ[0]: _forgive(pickle.NEWOBJ, 2, True),
+        pickle.NEWOBJ_EX[0]: _forgive(pickle.NEWOBJ_EX, 3, True),
+        pickle.STACK_GLOBAL[0]: _forgive(pickle.STACK_GLOBAL, 2, True),
+        pickle.BUILD[0]: _forgive(pickle.BUILD, 1, False),
+    }

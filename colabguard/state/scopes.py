@@ -1,0 +1,140 @@
+"""The places that hold variables: the notebook, the user's own modules and their classes, and loggers.
+
+A variable is named by a key (scope, name). The scope is "" for the notebook, else "module" or "module:Class".
+"""
+
+from __future__ import annotations
+
+import contextlib
+import enum
+import importlib
+import io
+import logging
+import re
+import sys
+import types
+from collections.abc import Iterable, Iterator
+from typing import Any
+
+from colabguard import places
+
+Key = tuple[str, str]
+NOTEBOOK = ""
+LOGGERS = "<loggers>"
+
+ASSIGNMENT = re.compile(r"^[ \t]*([A-Za-z_]\w*)((?:\.\w+)+)[ \t]*=(?!=)", re.MULTILINE)
+# Streams and hooks that belong to the process, not to the notebook.
+_NOT_CARRIED = {"sys", "builtins", "__main__"}
+
+
+def is_users_module(module: object) -> bool:
+    if not isinstance(module, types.ModuleType):
+        return False
+    attributes = object.__getattribute__(module, "__dict__")  # getattr would wake a lazy module
+    file = attributes.get("__file__")
+    return (
+        isinstance(file, str)
+        and file.endswith(".py")
+        and attributes.get("__name__") not in ("__main__", "__mp_main__", "sitecustomize")
+        and not str(attributes.get("__name__")).startswith("google.colab")
+        and places.is_users(file)
+    )
+
+
+def users_modules() -> list[str]:
+    return [name for name, module in list(sys.modules.items()) if is_users_module(module) and module.__name__ == name]
+
+
+def of_module(name: str) -> Iterator[str]:
+    """The scopes of a user's module: itself and the classes that it defines."""
+    yield name
+    for attribute, value in list(vars(sys.modules[name]).items()):
+        if isinstance(value, type) and value.__module__ == name and not issubclass(value, enum.Enum):
+            yield f"{name}:{attribute}"
+
+
+def owner(scope: str) -> Any:
+    module, _, path = scope.partition(":")
+    found = sys.modules.get(module) or quiet_import(module)
+    for part in filter(None, path.split(".")):
+        found = getattr(found, part)
+    return found
+
+
+def quiet_import(name: str) -> types.ModuleType:
+    """Import what the other side has imported already, and has shown the output of."""
+    with contextlib.redirect_stdout(io.StringIO()):
+        return importlib.import_module(name)
+
+
+def variables(scope: str, namespace: dict[str, Any]) -> dict[str, Any]:
+    """What a scope holds that importing it afresh might not."""
+    if scope == NOTEBOOK:
+        return dict(namespace)
+    if scope == LOGGERS:
+        from colabguard.state.standard import is_users_logger
+
+        loggers = {"root": logging.root, **logging.root.manager.loggerDict}
+        return {name: each for name, each in loggers.items() if _is_set_up(each) and is_users_logger(name)}
+    return {name: value for name, value in list(vars(owner(scope)).items()) if _is_data(name, value)}
+
+
+def get(key: Key, namespace: dict[str, Any]) -> Any:
+    scope, name = key
+    if scope == LOGGERS:
+        return logging.root if name == "root" else logging.getLogger(name)
+    return namespace[name] if scope == NOTEBOOK else vars(owner(scope))[name]
+
+
+def put(key: Key, value: Any, namespace: dict[str, Any]) -> None:
+    scope, name = key
+    if scope == NOTEBOOK:
+        namespace[name] = value
+    elif scope != LOGGERS:  # a logger configures itself on arrival
+        setattr(owner(scope), name, value)
+
+
+def remove(key: Key, namespace: dict[str, Any]) -> None:
+    scope, name = key
+    if scope == NOTEBOOK:
+        namespace.pop(name, None)
+    elif scope != LOGGERS:
+        with contextlib.suppress(AttributeError):
+            delattr(owner(scope), name)
+
+
+def label(key: Key) -> str:
+    scope, name = key
+    if scope == LOGGERS:
+        return f"logging.getLogger({name!r})"
+    return f"{scope.replace(':', '.')}.{name}" if scope else name
+
+
+def assigned(sources: Iterable[str], namespace: dict[str, Any]) -> Iterator[Key]:
+    """Attributes of modules and importable classes that these cells assign, like `Image.MAX_IMAGE_PIXELS`."""
+    for first, rest in dict.fromkeys(match for source in sources for match in ASSIGNMENT.findall(source)):
+        *path, name = rest[1:].split(".")
+        found = namespace.get(first)
+        for part in path:
+            found = vars(found).get(part) if isinstance(found, type | types.ModuleType) else None
+        if isinstance(found, types.ModuleType):
+            scope = module = found.__name__
+        elif isinstance(found, type) and "<locals>" not in found.__qualname__:
+            module, scope = found.__module__, f"{found.__module__}:{found.__qualname__}"
+        else:
+            continue
+        if module not in _NOT_CARRIED and module in sys.modules and name in vars(found):
+            yield scope, name
+
+
+def _is_set_up(logger: object) -> bool:
+    return isinstance(logger, logging.Logger) and bool(logger.level or logger.handlers or not logger.propagate)
+
+
+def _is_data(name: str, value: Any) -> bool:
+    if name.startswith(("__", "_abc_")) or type(value) is object:  # a bare object is a sentinel, compared by identity
+        return False
+    cls = type(value)
+    if issubclass(cls, type | types.ModuleType | types.BuiltinFunctionType) or hasattr(cls, "__get__"):
+        return False
+    return cls.__module__ not in ("typing", "__future__")

@@ -1,0 +1,61 @@
+"""A command outside any notebook: `colabguard run -- COMMAND`."""
+
+from __future__ import annotations
+
+import dataclasses
+import os
+import shlex
+import sys
+
+from colabguard.dashboard import View
+from colabguard.knobs.command import fit_argv
+from colabguard.options import Options
+from colabguard.process.board import Board
+from colabguard.process.meter import Members
+from colabguard.process.scratch import Scratch
+from colabguard.process.tree import Tree
+from colabguard.process.watchdog import Watchdog
+from colabguard.records import Cause
+from colabguard.run import Run
+from colabguard.tasks import Ending, Order, keys
+from colabguard.tasks.pump import Pump
+from colabguard.worker import scripts
+from colabguard.worker.probe import Probe
+
+
+class CommandTask:
+    def __init__(self, argv: list[str], options: Options, view: View, scratch: Scratch) -> None:
+        self._argv, self._options, self._view, self._scratch = argv, options, view, scratch
+        self._text = shlex.join(argv)
+        self.key = keys.digest(self._text, os.getcwd(), keys.files_named(self._text))
+        self._checkpoints = keys.checkpoint_folder(options, scratch, keys.digest(self._text))
+        self.exit_code = 0
+
+    def attempt(self, order: Order) -> Ending:
+        order.attempt.start = "spawn"
+        folder = self._scratch.subfolder()
+        plan = dataclasses.replace(order.plan, checkpoint_dir=str(self._checkpoints))
+        board = Board(folder, plan, order.run, order.attempt)
+        argv = fit_argv(self._argv, os.getcwd(), Probe(str(folder), "cell"))
+        with Tree(terminal=sys.stdout.isatty() and sys.stderr.isatty()) as tree:
+            tree.spawn(argv, {**os.environ, **scripts.environment(str(folder), os.environ)})
+            pump = Pump(tree, board, self._view)
+            with Watchdog(order, self._options, board, tree, Members(tree.keeper)) as watchdog:
+                watchdog.started()
+                pump.run()
+            evidence = watchdog.evidence
+            succeeded = tree.exit_code == 0 and not evidence.verdict
+            if pump.interrupted and not succeeded:
+                evidence.verdict = Cause.INTERRUPTED
+            if succeeded:
+                tree.release()
+        self.exit_code = evidence.exit_code = tree.exit_code or 0
+        evidence.command, evidence.errors = self._text, board.errors
+        return Ending(succeeded, evidence, board.facts, board.multinode)
+
+    def can_retry(self, ending: Ending, run: Run) -> bool:
+        return True
+
+    def settle(self, ending: Ending, run: Run) -> None:
+        if ending.succeeded:
+            keys.remove_checkpoints(self._checkpoints)

@@ -1,0 +1,152 @@
+"""A cell that runs in a process of its own."""
+
+from __future__ import annotations
+
+import contextlib
+import dataclasses
+import os
+import pickle
+import random
+import signal
+import socket
+import sys
+from collections.abc import Iterator
+from dataclasses import dataclass
+from pathlib import Path
+
+from colabguard import frameworks, places
+from colabguard.dashboard import View
+from colabguard.options import Options
+from colabguard.process import interrupts
+from colabguard.process.board import Board
+from colabguard.process.channel import Channel
+from colabguard.process.meter import Members
+from colabguard.process.scratch import Scratch
+from colabguard.process.tree import Tree
+from colabguard.process.watchdog import Watchdog
+from colabguard.records import Cause
+from colabguard.state.archive import Archive
+from colabguard.state.inputs import Home, Inputs
+from colabguard.tasks import Ending, Order
+from colabguard.tasks.calls import Calls
+from colabguard.tasks.pump import Pump
+from colabguard.worker import child
+from colabguard.worker.cell import Cell
+from colabguard.worker.notebook import Likeness
+
+# The working directory is left off the path at first: a user's random.py must not stand in for the real one.
+_BOOT = (
+    "import sys; sys.path[:] = [*filter(None, sys.path), sys.argv[1]]; "
+    "from colabguard.worker.child import spawned; spawned(*sys.argv[2:])"
+)
+
+
+@dataclass
+class Launch:
+    """What came of starting a process once."""
+
+    ending: Ending
+    calls: Calls
+    tree: Tree
+
+
+class Isolated:
+    def __init__(self, cell: Cell, home: Home, sent: Inputs, options: Options, view: View, scratch: Scratch) -> None:
+        self._cell, self._home, self._sent = cell, home, sent
+        self._options, self._view, self._scratch = options, view, scratch
+        self.inputs_file = scratch.folder / "inputs"
+        self._held_on_gpu = 0
+
+    def launch(self, order: Order, method: str, resume: Path | None, trees: contextlib.ExitStack) -> Launch:
+        """A successful attempt's tree is left on `trees`, since its background processes may yet be released."""
+        folder = self._scratch.subfolder()
+        board = Board(folder, order.plan, order.run, order.attempt)
+        job = child.Job(self._cell, folder, self._scratch.spare, bool(self._options.checkpoint_dir), resume)
+        ours, theirs = socket.socketpair()
+        with ours, theirs, contextlib.ExitStack() as stack:
+            tree = stack.enter_context(Tree())
+            self._fork(tree, job, ours, theirs) if method == "fork" else self._spawn(tree, job, theirs)
+            theirs.close()
+            pump = Pump(tree, board, self._view)
+            with Watchdog(order, self._options, board, tree, Members(tree.keeper)) as watchdog:
+                calls = Calls(self._home.shell, self._view, pump, watchdog, order.attempt, Channel(ours))
+                pump.run(lambda: bool(calls.farewell and calls.farewell.lingers))
+            ending = self._ending(calls, pump, watchdog, board, tree)
+            if ending.succeeded:
+                self._end_loader_workers(watchdog, board, calls)
+                trees.push(stack.pop_all())
+        return Launch(ending, calls, tree)
+
+    @contextlib.contextmanager
+    def parked(self) -> Iterator[None]:
+        """The kernel's copy of what the cell uses gives up its GPU memory. The inputs file holds the data."""
+        source = Archive(self.inputs_file) if self._sent.parkable else None
+        try:
+            for _, span in self._sent.parkable:
+                span.release()
+            self._held_on_gpu = sum(trim() for trim in frameworks.hooks("trim"))
+            yield
+        finally:
+            if source:
+                with interrupts.handled(lambda: None):
+                    for number, span in self._sent.parkable:
+                        span.reallocate()
+                        source.bytes_of(number).copy_to(span)
+                source.close()
+
+    def _fork(self, tree: Tree, job: child.Job, ours: socket.socket, theirs: socket.socket) -> None:
+        state = random.getstate()
+
+        def main() -> None:
+            ours.close()
+            child.forked(job, theirs, self._sent, self._home, state)
+
+        for stream in (sys.stdout, sys.stderr, sys.__stdout__, sys.__stderr__):
+            with contextlib.suppress(Exception):
+                stream.flush()  # type: ignore[union-attr]
+        tree.fork(main)
+
+    def _spawn(self, tree: Tree, job: child.Job, theirs: socket.socket) -> None:
+        likeness = Likeness.of(self._home.shell)
+        job = dataclasses.replace(job, inputs=self.inputs_file, likeness=likeness, settings=self._sent.settings)
+        (job.folder / "job").write_bytes(pickle.dumps(job))
+        arguments = [os.path.dirname(places.PACKAGE), str(job.folder / "job"), str(theirs.fileno())]
+        tree.spawn([sys.executable, "-c", _BOOT, *arguments], os.environ, [theirs.fileno()])
+
+    def _ending(self, calls: Calls, pump: Pump, watchdog: Watchdog, board: Board, tree: Tree) -> Ending:
+        evidence, farewell = watchdog.evidence, calls.farewell
+        evidence.gpu_held_by_kernel = self._held_on_gpu
+        evidence.exit_code = tree.exit_code
+        if farewell:
+            evidence.errors, evidence.exit_code = farewell.errors, int(bool(farewell.errors))
+            if farewell.command:
+                evidence.command, evidence.exit_code, evidence.log = farewell.command
+            elif board.errors and self._script_died_unnoticed(board, farewell):
+                evidence.errors = board.errors
+                evidence.exit_code = 1
+        stopped = bool(evidence.errors) and "KeyboardInterrupt" in evidence.errors[0].types
+        if pump.killed_by_user or (not evidence.verdict and (stopped or (pump.interrupted and not farewell))):
+            evidence.verdict = Cause.INTERRUPTED
+        if farewell and not evidence.errors and evidence.verdict != Cause.TIMED_OUT:
+            evidence.verdict = None  # it had finished when the verdict fell
+        succeeded = bool(farewell) and not evidence.errors and not evidence.verdict
+        return Ending(succeeded, evidence, board.facts, board.multinode)
+
+    def _script_died_unnoticed(self, board: Board, farewell: child.Farewell) -> bool:
+        """A script that subprocess ran is out of memory, and the cell either raised for it or never looked."""
+        from colabguard.diagnosis import diagnose
+
+        error = board.errors[0]
+        if not diagnose(f"Traceback (most recent call last):\n{error.types[0]}: {error.message}", 1).cause.is_memory:
+            return False
+        if farewell.errors:
+            return "CalledProcessError" in farewell.errors[0].types
+        mentions = self._cell.reach.mentions
+        return bool(mentions & {"subprocess", "os"}) and not mentions & {"returncode", "CalledProcessError", "poll"}
+
+    def _end_loader_workers(self, watchdog: Watchdog, board: Board, calls: Calls) -> None:
+        if calls.farewell and not calls.farewell.lingers:
+            for pid in watchdog.members.pids:
+                if board.roles.get(pid) == "worker":
+                    with contextlib.suppress(OSError):
+                        os.kill(pid, signal.SIGKILL)

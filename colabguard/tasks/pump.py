@@ -1,0 +1,108 @@
+"""The main thread's work while a tree runs: pass on its output, answer its calls, draw, and take interrupts."""
+
+from __future__ import annotations
+
+import codecs
+import contextlib
+import os
+import select
+import sys
+import time
+from collections.abc import Callable
+
+from colabguard.dashboard import View
+from colabguard.process import interrupts
+from colabguard.process.board import Board
+from colabguard.process.tree import Tree
+
+SECOND_INTERRUPT = 10.0  # seconds within which another interrupt kills
+FLUSH_AFTER = 2**20  # characters; a kernel's stream would otherwise gather all that a flood brings
+
+
+class Pump:
+    def __init__(self, tree: Tree, board: Board, view: View) -> None:
+        self._tree, self._board, self._view = tree, board, view
+        self._names = {tree.stdout: "stdout", tree.stderr: "stderr"}
+        self._decoders = {each: codecs.getincrementaldecoder("utf-8")("replace") for each in self._names}
+        self._poller = select.poll()
+        self._readers: dict[int, Callable[[], object]] = {}
+        self._unflushed = 0
+        self._interrupted_at: list[float] = []
+        self.interruptible = True  # False until the user's code can take an interrupt
+        self.killed_by_user = False
+        self.watch(tree.control.fileno(), tree.listen)
+        for descriptor in self._names:
+            self.watch(descriptor, lambda descriptor=descriptor: self._pass_on(descriptor))  # type: ignore[misc]
+
+    @property
+    def interrupted(self) -> bool:
+        return bool(self._interrupted_at)
+
+    @property
+    def worker(self) -> int:
+        return self._tree.worker
+
+    def watch(self, descriptor: int, reader: Callable[[], object]) -> None:
+        self._readers[descriptor] = reader
+        self._poller.register(descriptor, select.POLLIN)
+
+    def forget(self, descriptor: int) -> None:
+        if self._readers.pop(descriptor, None):
+            self._poller.unregister(descriptor)
+
+    def run(self, done: Callable[[], bool] = lambda: False) -> None:
+        """Until the tree's first process ends, or `done` says so."""
+        with interrupts.handled(self._on_interrupt):
+            while self._tree.exit_code is None and not done():
+                for descriptor, _ in self._poller.poll(200):
+                    if reader := self._readers.get(descriptor):
+                        reader()
+                self._view.refresh()
+            self.drain()
+
+    def drain(self) -> None:
+        """Pass on what is in the pipes now. A background process may never stop adding to it."""
+        for descriptor in self._names:
+            for _ in range(4):
+                if descriptor not in self._readers or not self._pass_on(descriptor):
+                    break
+        self._flush()
+
+    def _pass_on(self, descriptor: int) -> bool:
+        try:
+            data = os.read(descriptor, 65536)
+        except BlockingIOError:
+            return False
+        except OSError:  # how a terminal says that its other end is closed
+            data = b""
+        if not data:
+            self.forget(descriptor)
+        if text := self._decoders[descriptor].decode(data, final=not data):
+            self._board.output(text)
+            self._view.before_output(text)
+            self.write(self._names[descriptor], text)
+        return bool(data)
+
+    def write(self, name: str, text: str) -> None:
+        stream = getattr(sys, name)
+        with contextlib.suppress(BrokenPipeError):
+            stream.write(text)
+        self._unflushed += len(text)
+        if self._unflushed >= FLUSH_AFTER or not hasattr(stream, "pub_thread"):  # a kernel's stream has a timer
+            self._flush()
+
+    def _flush(self) -> None:
+        if self._unflushed:
+            self._unflushed = 0
+            with contextlib.suppress(BrokenPipeError):
+                sys.stdout.flush()
+                sys.stderr.flush()
+
+    def _on_interrupt(self) -> None:
+        now, earlier = time.monotonic(), self._interrupted_at
+        if not self.interruptible or len(earlier) > 1 or (earlier and now - earlier[-1] < SECOND_INTERRUPT):
+            self.killed_by_user = True
+            self._tree.order_kill()
+        else:
+            self._tree.interrupt()
+        earlier.append(now)

@@ -1,0 +1,63 @@
+"""Which variables are growing? The watchdog asks as memory fills, so that a leak can be named."""
+
+from __future__ import annotations
+
+import sys
+from collections import deque
+from collections.abc import Iterator
+from types import FrameType, ModuleType
+from typing import Any
+
+from colabguard import places
+
+_CONTAINERS = (list, dict, set, deque)
+_before: dict[str, tuple[int, int]] = {}
+
+
+def growing(frame: FrameType | None) -> list[str]:
+    """The names that hold more than at the last call, by the bytes that they probably added."""
+    now = {name: extent for name, value in _variables(frame) if (extent := _extent(value))}
+    grown = {name: (count - _before[name][0]) * weight for name, (count, weight) in now.items() if name in _before}
+    _before.update(now)
+    most = max(grown.values(), default=0)
+    return [name for name in sorted(grown, key=grown.__getitem__, reverse=True) if grown[name] > most / 20 > 0][:3]
+
+
+def _variables(frame: FrameType | None) -> Iterator[tuple[str, Any]]:
+    while frame:
+        if places.is_users(frame.f_code.co_filename):
+            for name, value in {**frame.f_globals, **frame.f_locals}.items():
+                if name.startswith("_") or name in ("In", "Out") or issubclass(type(value), type | ModuleType):
+                    continue
+                yield name, value
+                if type(value) is dict and len(value) < 50:
+                    yield from ((f"{name}[{key!r}]", each) for key, each in list(value.items()) if type(key) is str)
+                elif type(value).__dictoffset__:
+                    attributes = list(object.__getattribute__(value, "__dict__").items())[:100]
+                    yield from ((f"{name}.{key}", each) for key, each in attributes)
+        frame = frame.f_back
+
+
+def _extent(value: Any) -> tuple[int, int] | None:
+    """How many things it holds, and about what one weighs."""
+    if type(value) in _CONTAINERS and value:
+        items = value.values() if type(value) is dict else value
+        return len(value), _weight(next(iter(items) if type(value) is set else reversed(items)))
+    if _has_graph(value):  # `total += loss` keeps every step's graph
+        node, depth = value.grad_fn, 0
+        while node is not None and depth < 100_000:
+            node, depth = next((each for each, _ in node.next_functions if each is not None), None), depth + 1
+        return depth, 10**6
+    return None
+
+
+def _weight(item: Any, depth: int = 2) -> int:
+    if _has_graph(item):
+        return 10**6 + int(item.nbytes)
+    if depth and type(item) in (tuple, list, dict):
+        return sum(_weight(each, depth - 1) for each in list(item.values() if type(item) is dict else item)[:20])
+    return int(item.nbytes) if hasattr(type(item), "nbytes") else sys.getsizeof(item)
+
+
+def _has_graph(value: Any) -> bool:
+    return hasattr(type(value), "grad_fn") and value.grad_fn is not None

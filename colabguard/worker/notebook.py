@@ -1,0 +1,221 @@
+"""The notebook, as the cell's process sees it: a shell whose output, widgets and prompts go through the kernel."""
+
+from __future__ import annotations
+
+import builtins
+import contextlib
+import functools
+import importlib
+import io
+import linecache
+import sys
+import types
+import uuid
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+from colabguard.runtime.colab import KERNEL_CALLS
+from colabguard.worker.imports import ImportWatcher
+
+Call = Callable[..., Any]
+
+_SHARED_CONFIG = ("InlineBackend", "PlainTextFormatter", "DisplayFormatter")
+# What these do to the shell must also be done to the kernel's.
+_REPEATED_MAGICS = {"load_ext", "reload_ext", "unload_ext", "config", "autoreload", "aimport", "matplotlib", "xmode"}
+_REPEATED_MAGICS |= {"precision", "alias", "tensorflow_version"}
+
+
+@dataclass
+class Likeness:
+    """What a spawned process needs to pass for the kernel's shell, which libraries recognise by name and config."""
+
+    class_name: tuple[str, str]
+    has_kernel: bool
+    config: dict[str, dict[str, Any]]
+    traits: dict[str, Any]
+    traceback_mode: str
+    sources: dict[str, Any]
+    cell_numbers: dict[str, int]
+    compiler_flags: int
+    colab_modules: list[str]
+
+    @classmethod
+    def of(cls, shell: Any) -> Likeness:
+        traits = ("colors", "ast_node_interactivity", "autoawait", "execution_count", "ipython_dir")
+        return cls(
+            (type(shell).__module__, type(shell).__name__),
+            getattr(shell, "kernel", None) is not None,
+            {name: dict(shell.config[name]) for name in _SHARED_CONFIG if name in shell.config},
+            {name: getattr(shell, name) for name in traits},
+            shell.InteractiveTB.mode,
+            {name: entry for name, entry in list(linecache.cache.items()) if len(entry) == 4 and entry[1] is None},
+            dict(getattr(shell.compile, "_filename_map", {})),
+            shell.compile.flags,
+            [name for name in sys.modules if name == "google.colab" or name in KERNEL_CALLS],
+        )
+
+    def shell(self) -> Any:
+        from IPython.core.interactiveshell import InteractiveShell
+        from traitlets.config import Config
+
+        config = Config({**self.config, "HistoryManager": {"enabled": False}})
+        if self.has_kernel:
+            config["IPKernelApp"] = Config()
+        module, name = self.class_name
+        traits = dict(self.traits)
+        count = traits.pop("execution_count")
+        shell = type(name, (InteractiveShell,), {"__module__": module}).instance(config=config, **traits)  # type: ignore[attr-defined]
+        shell.execution_count = count
+        if self.has_kernel:
+            shell.kernel = types.SimpleNamespace(shell=shell)
+        else:
+            shell.display_formatter.active_types = ["text/plain"]
+        shell.InteractiveTB.set_mode(self.traceback_mode)
+        shell.compile.flags = self.compiler_flags
+        getattr(shell.compile, "_filename_map", {}).update(self.cell_numbers)
+        linecache.cache.update(self.sources)
+        getattr(linecache, "_ipython_cache", {}).update(self.sources)  # older IPythons refill the cache from this
+        shell.builtin_trap.activate()
+        for name in sorted(self.colab_modules):
+            _import_or_stand_in(name)
+        return shell
+
+
+def take_over_streams() -> dict[int, str]:
+    """Write to the process's own descriptors, unbuffered, so that a kill loses nothing.
+
+    Returns the ids of the streams that a fork inherited. Loggers and bars may hold them, so they follow.
+    """
+    old = {}
+    for descriptor, name in enumerate(("stdout", "stderr"), 1):
+        raw = io.FileIO(descriptor, "w", closefd=False)
+        stream = _Stream(raw, "utf-8", "backslashreplace", newline="", write_through=True)
+        inherited = getattr(sys, name)
+        if inherited is not getattr(sys, f"__{name}__"):
+            old[id(inherited)] = name
+            _inherited.append(inherited)
+            with contextlib.suppress(AttributeError):
+                inherited.write, inherited.flush = stream.write, stream.flush
+        setattr(sys, name, stream)
+    return old
+
+
+_inherited: list[Any] = []  # kept, so that their ids stay theirs
+
+
+class _Stream(io.TextIOWrapper):
+    def close(self) -> None:
+        """A kernel's streams outlive a close(), which some libraries call."""
+
+
+class Relay:
+    """Rewires a shell. None of it is undone, since this process ends with the cell."""
+
+    def __init__(self, shell: Any, call: Call, imports: ImportWatcher) -> None:
+        self._shell, self._call = shell, call
+        self.repeat: list[tuple[str, str]] = []
+        shell.display_pub.publish = self._publish
+        shell.display_pub.clear_output = lambda wait=False: call("clear_output", wait)
+        shell._showtraceback = lambda kind, error, lines: call("traceback", kind.__name__, str(error), lines)
+        shell.set_next_input = lambda *args, **kwargs: call("shell", "set_next_input", args, kwargs)
+        shell.ask_exit = lambda: call("shell", "ask_exit", (), {})
+        shell.enable_gui = lambda gui=None: None
+        shell.run_line_magic = functools.partial(self._line_magic, shell.run_line_magic)
+        for callbacks in shell.events.callbacks.values():  # the kernel runs its own when the cell is over
+            callbacks[:] = [each for each in callbacks if "matplotlib" in getattr(each, "__module__", "")]
+        if session := getattr(getattr(shell, "kernel", None), "session", None):
+            session.send = lambda *_, **__: None  # a fork must never touch the kernel's sockets
+        builtins.input = lambda prompt="": call("input", str(prompt), False)  # type: ignore[misc]
+        imports.when_imported("getpass", self._relay_getpass)
+        imports.when_imported("ipywidgets.widgets.widget", self._relay_widgets)
+        for name in KERNEL_CALLS:
+            imports.when_imported(name, self._relay_colab)
+
+    def show(self, value: Any) -> None:
+        data, metadata = self._shell.display_formatter.format(value)
+        if data:
+            self._call("result", data, metadata)
+
+    def flush_figures(self) -> None:
+        for callback in list(self._shell.events.callbacks["post_execute"]):
+            with contextlib.suppress(Exception):
+                callback()
+
+    def _publish(self, data: Any, metadata: Any = None, *_: Any, **options: Any) -> None:
+        self._call(
+            "publish", data, metadata, {name: options[name] for name in ("transient", "update") if name in options}
+        )
+
+    def _line_magic(self, original: Call, name: str, line: str, _stack_depth: int = 1) -> Any:
+        __tracebackhide__ = True
+        result = original(name, line, _stack_depth + 1)
+        if name in _REPEATED_MAGICS:
+            self.repeat.append((name, line))
+        return result
+
+    def _relay_getpass(self, module: Any) -> None:
+        def getpass(prompt: str = "Password: ", stream: Any = None) -> Any:
+            return self._call("input", prompt, True)
+
+        for name, value in list(self._shell.user_ns.items()):
+            if value is module.getpass:
+                self._shell.user_ns[name] = getpass
+        getpass.__module__, getpass.__qualname__ = "getpass", "getpass"
+        module.getpass = getpass
+
+    def _relay_widgets(self, module: Any) -> None:
+        """Progress bars are widgets. The browser's replies do not come back, as they do not to a busy kernel."""
+        make = functools.partial(_Comm, self._call)
+        module.Widget.class_traits()["comm"].klass = object
+        if hasattr(module, "Comm"):
+            module.Comm = make
+        else:
+            module.comm.create_comm = make
+
+    def _relay_colab(self, module: Any) -> None:
+        for name in KERNEL_CALLS[module.__name__]:
+            original = getattr(module, name, None)
+
+            def relayed(*args: Any, _name: str = name, **kwargs: Any) -> Any:
+                return self._call("colab", module.__name__, _name, args, kwargs)
+
+            relayed.__module__, relayed.__name__, relayed.__qualname__ = module.__name__, name, name
+            setattr(module, name, relayed)
+            namespace = self._shell.user_ns
+            namespace.update({key: relayed for key, value in namespace.items() if original and value is original})
+
+
+class _Comm:
+    kernel = True  # ipywidgets sends only where there is one
+
+    def __init__(self, call: Call, target_name: str = "", comm_id: str | None = None, **message: Any) -> None:
+        self._call, self.comm_id = call, comm_id or uuid.uuid4().hex
+        self._send("comm_open", **message, target_name=target_name, target_module=None)
+
+    def send(self, data: Any = None, metadata: Any = None, buffers: Any = None) -> None:
+        self._send("comm_msg", data, metadata, buffers)
+
+    def close(self, data: Any = None, metadata: Any = None, buffers: Any = None, **_: Any) -> None:
+        self._send("comm_close", data, metadata, buffers)
+
+    def on_msg(self, callback: Any) -> None:
+        pass
+
+    def _send(self, kind: str, data: Any = None, metadata: Any = None, buffers: Any = None, **more: Any) -> None:
+        content = {"comm_id": self.comm_id, "data": data or {}, **more}
+        self._call("comm", kind, content, metadata or {}, [bytes(each) for each in buffers or ()])
+
+
+def _import_or_stand_in(name: str) -> None:
+    """Libraries tell Colab by whether its package is loaded. One that will not load here is only relayed."""
+    try:
+        importlib.import_module(name)
+    except Exception:
+        parent, _, last = name.rpartition(".")
+        module = sys.modules[name] = types.ModuleType(name)
+        module.__path__ = []
+        if parent:
+            if parent not in sys.modules:
+                _import_or_stand_in(parent)
+            setattr(sys.modules[parent], last, module)

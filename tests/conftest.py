@@ -1,0 +1,43 @@
+"""Fixtures that give a test a real kernel."""
+
+import pytest
+from notebook_kernel import Kernel
+
+
+@pytest.fixture(autouse=True)
+def private_home(tmp_path_factory, monkeypatch):
+    monkeypatch.setenv("COLABGUARD_HOME", str(tmp_path_factory.mktemp("home")))
+
+
+@pytest.fixture
+def new_kernel(tmp_path_factory):
+    """Starts kernels that end with the test, and checks that they leave nothing behind."""
+    started = []
+
+    def start(**options):
+        started.append(Kernel(tmp_path_factory.mktemp("kernel"), **options))
+        return started[-1]
+
+    yield start
+    for kernel in started:
+        kernel.close()
+
+
+@pytest.fixture(scope="module")
+def shared_kernel(tmp_path_factory):
+    kernel = Kernel(tmp_path_factory.mktemp("kernel"))
+    yield kernel
+    kernel.close()
+
+
+@pytest.fixture
+def kernel(shared_kernel):
+    """One kernel for the module, so that frameworks are imported once. Variables and files start afresh."""
+    shared_kernel.reset()
+    yield shared_kernel
+    shared_kernel.assert_tidy()
+
+
+@pytest.fixture(params=["fork", "spawn"])
+def start(request):
+    return request.param
