@@ -6,6 +6,7 @@ from colabguard import units
 from colabguard.dashboard import markup, report, status
 from colabguard.dashboard.markup import text
 from colabguard.dashboard.panel import tone
+from colabguard.records import Cause
 from colabguard.run import Attempt, Run, Status
 
 _EVIDENCE_LINES = 12
@@ -37,7 +38,7 @@ def card(run: Run) -> str:
 def _cells(attempt: Attempt) -> list[str]:
     return [
         str(attempt.number),
-        f"✕ {status.cause(attempt)}" if attempt.cause else "✓ done",
+        f"{'↑' if attempt.cause == Cause.UNDERSIZED else '✕'} {status.cause(attempt)}" if attempt.cause else "✓ done",
         ", ".join(map(markup.unbroken, status.sizes(attempt))),
         f"{attempt.steps:,}" if attempt.steps else "",
         *(markup.unbroken(units.size(peak)) if peak else "" for peak in (attempt.peak_ram, attempt.peak_gpu)),

@@ -74,7 +74,7 @@ def box(body: str, classes: str, style: str) -> str:
 
 
 def quiet(line: str) -> str:
-    style = "font:12px/20px system-ui,sans-serif;opacity:.72"
+    style = "font:12px/20px system-ui,sans-serif;opacity:.72;padding-left:4px"
     return f'<div class="cg-quiet tex2jax_ignore mathjax_ignore" style="{style}">{text(line)}</div>'
 
 

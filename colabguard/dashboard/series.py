@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
@@ -51,7 +52,9 @@ def memories(run: Run) -> list[Memory]:
 
 
 def loss(run: Run) -> Segments:
-    return _thin(run, lambda sample: sample.loss, _mean)
+    """A loss is sampled until the next is printed. Without those repeats, the line joins the printed ones."""
+    segments = _thin(run, lambda sample: sample.loss, _mean)
+    return [[next(same) for _, same in itertools.groupby(points, lambda point: point[1])] for points in segments]
 
 
 def use(run: Run) -> dict[str, Segments]:

@@ -19,7 +19,7 @@ CAUSES = {
     Cause.UNKNOWN: "failed",
     Cause.UNDERSIZED: "room for more",
 }
-_SIZES = {"batch": "batch", "split": "in parts of", "workers": "workers", "prefetch": "prefetch"}
+_SIZES = {"batch": "batch", "split": "parts", "workers": "workers", "prefetch": "prefetch"}
 
 
 def state(run: Run) -> str:
@@ -39,7 +39,7 @@ def sizes(attempt: Attempt) -> list[str]:
     parts = []
     if batch := attempt.size("batch"):
         parts.append(f"batch {batch}")
-    if any(change.kind == "split" for change in attempt.changes) and (split := attempt.size("split")):
+    if _is_split(attempt) and (split := attempt.size("split")):
         parts.append(f"in parts of {split}")
     if (workers := attempt.size("workers")) is not None:
         parts.append(f"{workers} worker{'s' * (workers != 1)}")
@@ -48,7 +48,8 @@ def sizes(attempt: Attempt) -> list[str]:
 
 def difference(before: Attempt, after: Attempt) -> str:
     """What the guard did between two attempts: `batch 256 → 96`."""
-    pairs = [(word, before.size(kind), after.size(kind)) for kind, word in _SIZES.items()]
+    kinds = [kind for kind in _SIZES if kind != "split" or _is_split(after)]
+    pairs = [(_SIZES[kind], before.size(kind), after.size(kind)) for kind in kinds]
     return ", ".join(f"{word} {old} → {new}" for word, old, new in pairs if None not in (old, new) and old != new)
 
 
@@ -132,3 +133,8 @@ def line(run: Run) -> str:
             parts.append(f"loss {attempt.progress.loss:.4g}")
         parts += [", ".join(sizes(attempt)), rate(attempt.progress)]
     return " | ".join(filter(None, parts))
+
+
+def _is_split(attempt: Attempt) -> bool:
+    """A model that could be split has such a knob even while it takes whole batches."""
+    return any(change.kind == "split" for change in attempt.changes)

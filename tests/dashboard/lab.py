@@ -68,7 +68,8 @@ def server(folder):
 def _port(process, folder):
     deadline = time.monotonic() + 120
     while process.poll() is None and time.monotonic() < deadline:
-        for connection in psutil.Process(process.pid).connections():
+        found = psutil.Process(process.pid)
+        for connection in (getattr(found, "net_connections", None) or found.connections)():  # renamed in psutil 6
             if connection.status == psutil.CONN_LISTEN:
                 return connection.laddr.port
         time.sleep(0.1)

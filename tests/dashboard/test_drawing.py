@@ -14,7 +14,7 @@ from colabguard import history
 from colabguard.dashboard import figure, series, status
 from colabguard.dashboard.card import card
 from colabguard.dashboard.panel import panel
-from colabguard.records import Cause, Change, Fidelity, Frame
+from colabguard.records import Cause, Ceiling, Change, Fidelity, Frame, Knob, Origin
 from colabguard.run import Progress, Sample, Status
 from colabguard.units import GB
 
@@ -48,6 +48,18 @@ def test_the_panel_answers_at_a_glance():
     ]:
         assert fact in text
     assert text.count("1: out of GPU memory, batch 256 → 96") == 1
+
+
+def test_parts_are_named_only_where_a_batch_was_split():
+    run = rescued()
+    first, second = run.attempts
+    first.knobs.append(Knob("split", "train", 256, "model", "", Origin.SINK))
+    second.knobs.append(Knob("split", "train", 96, "model", "", Origin.SINK))
+    assert status.difference(first, second) == "batch 256 → 96"
+    second.knobs, second.ceilings = first.knobs, (Ceiling("split", ("train",), 256, 64),)
+    second.changes = [Change("model", "", 256, 64, Fidelity.EQUIVALENT, kind="split")]
+    assert status.difference(first, second) == "parts 256 → 64"
+    assert status.sizes(second) == ["batch 256", "in parts of 64", "2 workers"]
 
 
 def test_the_card_puts_advice_first_and_folds_the_evidence():

@@ -1,0 +1,168 @@
+"""Guarded cells in JupyterLab, in a real browser, on the versions of the interpreter that runs the test."""
+
+import json
+from pathlib import Path
+
+import nbformat
+import pytest
+from dashboard import lab
+from dashboard.simulated import rescued
+from playwright.sync_api import expect
+
+from colabguard.dashboard import figure
+
+SETUP = """
+%load_ext colabguard
+import os, time, numpy as np, colabguard
+from IPython.display import clear_output
+BATCH_SIZE = 256
+"""
+RESCUED = """%%guard --ram-limit 400MB
+step = 0
+while not os.path.exists("enough"):
+    batch = np.ones((BATCH_SIZE, 250_000))
+    step += 1
+    if step < 3:
+        print(f"step {step} loss {1 / step:.3f}")
+    time.sleep(0.1)
+    del batch
+"""
+CLEARING = """%%guard
+for turn in range(10_000):
+    clear_output(wait=True)
+    print("turn", turn)
+    time.sleep(0.1)
+"""
+MARKUP = "<img src=x onerror=alert(1)> costs $1 or $2"
+FAILING = f"%%guard\nraise ValueError({MARKUP!r})"
+
+expect.set_options(timeout=60_000)
+
+
+@pytest.fixture(scope="module")
+def chromium():
+    with lab.browser() as browser:
+        yield browser
+
+
+@pytest.fixture(scope="module")
+def jupyter(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("lab")
+    with lab.server(folder) as address:
+        yield address, folder
+
+
+@pytest.fixture(scope="module")
+def opened(chromium, jupyter):
+    page = chromium.new_page(viewport={"width": 1200, "height": 2400})
+    notebook = lab.Notebook(page, *jupyter, [SETUP, RESCUED, CLEARING, FAILING, "colabguard.dashboard()"])
+    notebook.run(0)
+    return notebook
+
+
+@pytest.fixture
+def notebook(opened):
+    opened.errors.clear()
+    yield opened
+    if opened.is_running():
+        opened.command("notebook:interrupt-kernel")
+        opened.wait()
+    assert opened.errors == []
+
+
+def is_drawn(image):
+    return image.evaluate("image => image.decode().then(() => image.clientWidth > 200)")
+
+
+def test_a_rescue_is_drawn_live_and_survives_saving(notebook, chromium, jupyter):
+    cell = notebook.start(1)
+    panel = cell.locator(".widget-html .cg-panel")
+    expect(panel).to_contain_text("1: out of RAM, batch 256 →")
+    expect(cell).to_contain_text("step 2")
+    line = "cell => [...cell.querySelectorAll('.cg-chart polyline')].map(each => each.getAttribute('points')).join()"
+    size = "cell => cell.querySelector('.cg-panel').offsetHeight"
+    height = cell.evaluate(size)
+    for _ in range(2):
+        arguments = [cell.element_handle(), cell.evaluate(line)]
+        notebook.page.wait_for_function(f"([cell, before]) => ({line})(cell) !== before", arg=arguments)
+    assert notebook.is_running() and cell.evaluate(size) == height
+
+    (notebook.path.parent / "enough").touch()
+    notebook.wait()
+    expect(cell.locator(".cg-state")).to_contain_text("Done")
+    expect(cell.locator(".cg-card")).to_contain_text("set BATCH_SIZE to")
+    expect(cell.locator(".js-plotly-plot .annotation")).to_contain_text("1: out of RAM")
+    assert cell.evaluate(size) == height
+
+    notebook.page.set_viewport_size({"width": 600, "height": 2400})
+    for box in cell.locator(".cg").all():
+        assert box.evaluate("box => box.scrollWidth <= box.clientWidth && box.clientWidth < 600")
+    notebook.page.set_viewport_size({"width": 1200, "height": 2400})
+
+    # A copy is not trusted, so JupyterLab strips its scripts, style sheets and inline SVG, as GitHub does.
+    saved = notebook.save()
+    assert len(json.dumps(saved.cells[1].outputs, indent=1)) < 200_000
+    saved.cells = [saved.cells[1]]
+    saved.cells[0].metadata.pop("trusted", None)
+    nbformat.write(saved, notebook.path.with_name("copy.ipynb"))
+    with chromium.new_page() as page:
+        copy = lab.Notebook(page, *jupyter, None, "copy.ipynb").cell(0)
+        expect(copy).to_contain_text("set BATCH_SIZE to")
+        assert not copy.locator(".cg style").count() and is_drawn(copy.locator("img[alt^='RAM over time']"))
+
+
+def test_the_panel_outlasts_clear_output_and_an_interrupt_stops_the_run(notebook):
+    cell = notebook.start(2)
+    expect(cell.locator(".cg-panel")).to_be_visible()
+    frames = cell.evaluate("""async cell => {
+        const frames = [], texts = new Set();
+        while (texts.size < 10) {
+            await new Promise(requestAnimationFrame);
+            frames.push(cell.querySelectorAll('.cg-panel').length);
+            texts.add(cell.querySelector('.jp-OutputArea .jp-RenderedText')?.textContent);
+        }
+        return frames;
+    }""")
+    assert set(frames) == {1}
+    notebook.command("notebook:interrupt-kernel")
+    notebook.wait()
+    expect(cell.locator(".cg-state")).to_contain_text("Interrupted")
+    assert cell.locator(".jp-OutputArea").inner_text().count("\nturn ") == 1
+
+
+def test_markup_in_an_exception_stays_text(notebook):
+    card = notebook.run(3).locator(".cg-card")
+    expect(card).to_contain_text(MARKUP)
+    assert not card.locator("img, mjx-container").count()
+
+
+def test_the_overview_is_a_working_widget(notebook):
+    cell = notebook.run(4)
+    expect(cell).to_contain_text("a cell may add")
+    notebook.run(3)
+    cell.get_by_role("button", name="Refresh").click()
+    expect(cell.locator(".cg-card")).to_contain_text("ValueError")
+
+
+def test_a_saved_page_needs_no_network(chromium, tmp_path):
+    rescued(gpus=1).save(tmp_path / "run.html")
+    with chromium.new_page(offline=True) as page:
+        seen = []
+        page.on("request", lambda request: seen.append(request.url))
+        page.on("pageerror", seen.append)
+        page.goto((tmp_path / "run.html").as_uri())
+        expect(page.locator(".js-plotly-plot .annotation")).to_contain_text("1: out of GPU memory")
+        assert seen == [page.url]
+
+
+@pytest.mark.parametrize("online", [True, False])
+def test_the_figure_in_a_page_that_draws_only_html(chromium, online):
+    import plotly
+
+    script = Path(plotly.__file__).with_name("package_data") / "plotly.min.js"
+    with chromium.new_page(offline=True) as page:
+        page.route(figure.SCRIPT_URL, lambda route: route.fulfill(path=script) if online else route.abort())
+        with page.expect_event("requestfinished" if online else "requestfailed"):
+            page.set_content(figure.html(figure.spec(rescued()), "<p>a still picture</p>"))
+        expect(page.locator(".js-plotly-plot" if online else "p")).to_be_visible()
+        assert page.locator("p").count() != online
