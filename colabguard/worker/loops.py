@@ -87,7 +87,8 @@ class Loops:
         """The statement that is about to run, with a call to us between its iterations."""
         resume, self._resume = self._resume, None
         self.place = resume or Place(position)
-        self._probe.gauges[Gauge.LOOP_DONE] = self._probe.gauges[Gauge.LOOP_LENGTH] = 0
+        gauges = self._probe.gauges
+        gauges[Gauge.STATEMENT], gauges[Gauge.LOOP_DONE], gauges[Gauge.LOOP_LENGTH] = position, self.place.iterations, 0
         if not isinstance(statement, ast.For | ast.While):
             return statement
         statement = copy.copy(statement)

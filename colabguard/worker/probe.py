@@ -48,6 +48,7 @@ class Gauge(IntEnum):
     ACTIVE = 9  # the number of the "sink" event whose knobs are in use
     LOOP_DONE = 10  # iterations of the cell's top-level loop
     LOOP_LENGTH = 11
+    STATEMENT = 12  # the cell's top-level statement that is running
 
 
 class Probe:
