@@ -105,6 +105,8 @@ class Board:
             self._change(Change(**{**data, "fidelity": Fidelity(data["fidelity"])}))
         elif kind == "note":
             self._run.note(data["text"])
+        elif kind == "resumed":  # by a framework's own mechanism
+            attempt.resumed = data["text"]
         elif kind == "fact":
             self.facts.append(data["text"])
         elif kind == "error":
