@@ -43,12 +43,12 @@ ATTRIBUTES = Patcher(vars, lambda *_: None)  # a marker: compare and patch attri
 
 
 class ByType:
-    """Values by class, inherited by subclasses."""
+    """Values by class, inherited by subclasses. "module.Class" names one that a lazy package may not have loaded."""
 
     def __init__(self) -> None:
-        self._values: dict[type, Any] = {}
+        self._values: dict[type | str, Any] = {}
 
-    def __setitem__(self, cls: type, value: Any) -> None:
+    def __setitem__(self, cls: type | str, value: Any) -> None:
         self._values[cls] = value
 
     def lookup(self) -> Callable[[type], Any]:
@@ -56,7 +56,8 @@ class ByType:
 
         @functools.cache
         def find(cls: type) -> Any:
-            return next((self._values[base] for base in cls.__mro__ if base in self._values), None)
+            keys = (key for base in cls.__mro__ for key in (base, f"{base.__module__}.{base.__qualname__}"))
+            return next((self._values[key] for key in keys if key in self._values), None)
 
         return find
 
@@ -75,6 +76,8 @@ class Adapters:
         self.needs_kernel = ByType()
         # obj -> True if native code holds it, which its reference count does not show.
         self.held = ByType()
+        # A class or function sent by value -> None, or (function, *arguments) that enters it in a library's registry.
+        self.registrations: list[Callable[[Any], tuple[Any, ...] | None]] = []
         self.settings: dict[str, Setting] = {}
         # Called before the state is read, to flush what is buffered in writers.
         self.flushers: list[Callable[[], object]] = []
@@ -94,9 +97,9 @@ _adapters = Adapters()
 
 def current() -> Adapters:
     """The adapters of the standard library and of every framework imported so far."""
-    from colabguard.state import handles, settings, standard
+    from colabguard.state import handles, leftovers, settings, standard
 
-    for adapt in (standard.adapt, handles.adapt, settings.adapt, *frameworks.hooks("adapt")):
+    for adapt in (standard.adapt, handles.adapt, leftovers.adapt, settings.adapt, *frameworks.hooks("adapt")):
         if adapt not in _adapters._loaded:
             _adapters._loaded.add(adapt)
             adapt(_adapters)
