@@ -8,6 +8,7 @@ A module here is loaded only once the user's code has imported its framework. It
     trim()               gives cached GPU memory back, and returns what the process still holds
     fork_hazard()        why the kernel cannot be forked just now, or None
     kernel_bound()       why the cell must run in the kernel, or None
+    is_imported()        False while the framework is half imported, when none of the others may be called
 """
 
 from __future__ import annotations
@@ -35,4 +36,6 @@ def hooks(hook: str) -> Iterator[Any]:
     """That function of each framework in use."""
     for name in names():
         if sys.modules.get(name) and (function := getattr(load(name), hook, None)):
-            yield function
+            is_imported = getattr(load(name), "is_imported", None)
+            if is_imported is None or is_imported():
+                yield function
