@@ -35,7 +35,9 @@ def load(name: str) -> ModuleType:
 def hooks(hook: str) -> Iterator[Any]:
     """That function of each framework in use."""
     for name in names():
-        if sys.modules.get(name) and (function := getattr(load(name), hook, None)):
+        module = sys.modules.get(name)
+        half_imported = getattr(getattr(module, "__spec__", None), "_initializing", False)
+        if module and not half_imported and (function := getattr(load(name), hook, None)):
             is_imported = getattr(load(name), "is_imported", None)
             if is_imported is None or is_imported():
                 yield function

@@ -62,4 +62,5 @@ class _Announcing:
         name = module.__spec__.name
         module.__loader__ = module.__spec__.loader = self._loader
         self._loader.exec_module(module)
+        module.__spec__._initializing = False  # the import system would say so only after the callbacks
         self._announce(name)
