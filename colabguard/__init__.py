@@ -29,6 +29,8 @@ def load_ipython_extension(shell: Any) -> None:
     from colabguard import magic
 
     shell.register_magic_function(magic.for_shell(shell), "line_cell", "guard")
+    if magic.hoist not in shell.input_transformers_cleanup:
+        shell.input_transformers_cleanup.append(magic.hoist)
 
 
 def __getattr__(name: str) -> Any:

@@ -49,6 +49,14 @@ def for_shell(shell: Any) -> Callable[..., None]:
     return guard
 
 
+def hoist(lines: list[str]) -> list[str]:
+    """IPython knows a cell magic only on the first line, where Colab's forms put `#@title`."""
+    first = next((number for number, line in enumerate(lines) if line.strip() and not line.startswith("#")), 0)
+    if first and lines[first].split()[0] == "%%guard":
+        return [lines[first], *lines[:first], *lines[first + 1 :]]
+    return lines
+
+
 def _words(line: str) -> list[str]:
     try:
         words = shlex.split(line, comments=True)
