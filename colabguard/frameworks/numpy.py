@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import mmap
+import os
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
@@ -16,6 +17,10 @@ def adapt(adapters: Adapters) -> None:
     from colabguard.state.adapters import FROZEN, Patcher
 
     adapters.reducers[np.ndarray] = _reduce
+    adapters.reducers["numpy.ma.core.MaskedConstant"] = lambda _: NotImplemented
+    adapters.patchers["numpy.ma.core.MaskedConstant"] = FROZEN
+    for archive in ("numpy.lib.npyio.NpzFile", "numpy.lib._npyio_impl.NpzFile"):
+        adapters.reducers[archive], adapters.patchers[archive] = _reduce_archive, FROZEN
     adapters.spans[np.ndarray] = _span
     adapters.patchers[np.ndarray] = Patcher(_capture, _apply, shallow=True)
     adapters.patchers[np.dtype] = adapters.patchers[np.generic] = adapters.patchers[np.ufunc] = FROZEN
@@ -71,6 +76,16 @@ def _reduce(array: Any) -> Any:
         file = (whole.filename, "r" if whole.mode == "r" else "r+", whole.offset, whole.nbytes)
         return _in_file, (file, first - _bounds(whole)[1], *layout), state or None, None, None, _put_attributes
     return _array, (_span(array), first - low, *layout), state or None, None, None, _put_attributes
+
+
+def _reduce_archive(archive: Any) -> Any:
+    from colabguard.state.adapters import Unmovable
+
+    if archive.zip is None:
+        return object.__new__, (type(archive),), {"files": archive.files}
+    if archive.fid is None:
+        raise Unmovable("an .npz archive that was opened from a stream")
+    return np.load, (os.readlink(f"/proc/self/fd/{archive.fid.fileno()}"), None, archive.allow_pickle)
 
 
 def _put_attributes(array: Any, state: dict[str, Any]) -> None:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import inspect
 import warnings
 from typing import TYPE_CHECKING, Any
 
@@ -13,18 +14,40 @@ if TYPE_CHECKING:
 
 
 def adapt(adapters: Adapters) -> None:
-    from pandas._libs.internals import BlockValuesRefs
+    from pandas._libs.internals import BlockPlacement, BlockValuesRefs
     from pandas.core.internals.blocks import Block
     from pandas.core.internals.managers import SingleBlockManager
 
     from colabguard.state.adapters import FROZEN
 
-    adapters.reducers[BlockValuesRefs] = lambda _: (BlockValuesRefs, ())
+    adapters.reducers[BlockValuesRefs] = lambda refs: (_references, (BlockValuesRefs, refs.has_reference()))
+    adapters.reducers[BlockPlacement] = lambda placement: (BlockPlacement, (placement.indexer,))
     adapters.patchers[BlockValuesRefs] = FROZEN
     adapters.reducers[Block] = lambda block: (type(block), (block.values, block.mgr_locs, block.ndim, block.refs))
     adapters.reducers[SingleBlockManager] = lambda manager: (SingleBlockManager, (manager.blocks[0], manager.axes[0]))
     adapters.shapes[pd.DataFrame] = adapters.shapes[pd.Series] = lambda frame: frame.shape
     adapters.setting("pandas:options", _options, _put_options)
+    adapters.setting("pandas:progress_apply", _progress_apply, _put_progress_apply)
+
+
+def _references(cls: Any, shared: bool) -> Any:
+    """A frame that shares the memory may have stayed behind, so something stands in for it."""
+    references = cls()
+    if shared:
+        references.add_index_reference(_references)
+    return references
+
+
+def _progress_apply() -> tuple[Any, dict[str, Any]] | None:
+    """How `tqdm.pandas()` was called. It adds methods to pandas' classes."""
+    method = vars(pd.DataFrame).get("progress_apply")
+    found = inspect.getclosurevars(method).nonlocals if method else None
+    return (found["cls"], found["tqdm_kwargs"]) if found else None
+
+
+def _put_progress_apply(call: tuple[Any, dict[str, Any]] | None) -> None:
+    if call:
+        call[0].pandas(**call[1])
 
 
 def _options() -> dict[str, Any]:

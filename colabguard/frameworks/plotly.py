@@ -4,15 +4,23 @@ from __future__ import annotations
 
 import functools
 import sys
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
     from colabguard.state.adapters import Adapters
 
 
 def adapt(adapters: Adapters) -> None:
+    from colabguard.state.adapters import Patcher
+
+    # Its pickle has no state, only the arguments that make it.
+    adapters.patchers["plotly.basedatatypes.BaseFigure"] = Patcher(lambda figure: figure.__reduce__()[1], _make_anew)
     for name in ("renderers", "templates"):
         adapters.setting(f"plotly.io._{name}:default", functools.partial(_get, name), functools.partial(_put, name))
+
+
+def _make_anew(figure: Any, arguments: tuple[Any, ...]) -> None:
+    type(figure).__init__(figure, *arguments)
 
 
 def _get(name: str) -> str | None:

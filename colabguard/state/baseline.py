@@ -189,7 +189,7 @@ class Baseline:
             return None, None, None
         function, arguments, state, items, pairs, setter = (*value, None, None, None, None)[:6]
         if state is getattr(obj, "__dict__", _MISSING):
-            state = dict(state)
+            state = dict(obj.__dict__)
         return (function, arguments, list(items or ()), list(pairs or ())), state, setter
 
     def _start_digests(self) -> None:

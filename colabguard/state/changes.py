@@ -5,6 +5,7 @@ from __future__ import annotations
 import bisect
 import contextlib
 import importlib
+import io
 import os
 import sys
 import tempfile
@@ -43,9 +44,14 @@ def write(
     """Write the entries. With `whole`, raise Unmovable rather than leave a variable of the notebook behind."""
     entries = list(entries)
     lost: dict[str, str] = {}
+    flat = False
     while True:
         with tempfile.SpooledTemporaryFile(SPOOL) as payload:
-            spans = _dump(payload, baseline, entries, lost)
+            try:
+                spans = _dump(payload, baseline, entries, lost, flat)
+            except RecursionError:
+                flat = True
+                continue
             if spans is None:
                 continue  # the stream broke off in an entry, which is now replaced
             if whole and lost:
@@ -53,21 +59,25 @@ def write(
             return archive.write(path, payload, spans, {**meta, "lost": lost}, present)
 
 
-def _dump(payload: Any, baseline: Baseline, entries: list[Entry], lost: dict[str, str]) -> list[Span] | None:
+def _dump(
+    payload: Any, baseline: Baseline, entries: list[Entry], lost: dict[str, str], flat: bool
+) -> list[Span] | None:
     spans = Spans()
 
     def refer(obj: Any) -> Any:
         known = baseline.refer(obj)
         return spans.refer(obj) if known is None and issubclass(type(obj), Span) else known
 
-    pickler = Pickler(payload, baseline.home.namespace, refer)
+    pickler = Pickler(payload, baseline.home.namespace, refer, flat=flat, tidy=True)
     for number, entry in enumerate(entries):
         pickler.problems.clear()
         try:
-            pickler.dump(entry)
+            pickler.dump_value(entry)
         except (OSError, MemoryError):
             raise
         except Exception as error:
+            if isinstance(error, RecursionError) and not flat:
+                raise
             what = f"an object that cannot be pickled ({type(error).__name__})"
             if _matters(entry):
                 lost[_label(entry, baseline.inputs)] = what
@@ -100,6 +110,9 @@ class Decoded:
         self.outcome = Outcome(lost=dict(source.meta["lost"]))
         # A module that the cell imported may be found only by the path, directory and environment that it set.
         with _surroundings(source.meta["process"]):
+            for name in source.meta["process"].get("reloaded", ()):
+                with contextlib.suppress(Exception), contextlib.redirect_stdout(io.StringIO()):
+                    importlib.reload(sys.modules[name])
             try:
                 self._entries = self._read(None)
             except Exception:
@@ -121,7 +134,7 @@ class Decoded:
             with contextlib.suppress(Exception):  # apply() reports it
                 if entry[0] == "import":
                     scopes.quiet_import(entry[1])
-                elif entry[0] == "set" and entry[1][0] not in (scopes.NOTEBOOK, scopes.LOGGERS):
+                elif entry[0] == "set" and entry[1][0] not in (scopes.NOTEBOOK, scopes.LOGGERS, scopes.MAGICS):
                     scopes.owner(entry[1][0])
         return entries
 
@@ -176,13 +189,12 @@ class Decoded:
 
 def process_state(tracker: settings.Tracker) -> dict[str, Any]:
     """The part of an archive's `meta` that decoding needs."""
-
-    return {"environment": tracker.environment(), "path": list(map(str, sys.path)), "cwd": os.getcwd()}
+    path = list(map(str, sys.path))
+    return {"environment": tracker.environment(), "path": path, "cwd": os.getcwd(), "reloaded": tracker.reloaded()}
 
 
 @contextlib.contextmanager
 def _surroundings(process: dict[str, Any]) -> Any:
-
     path = list(sys.path)
     environment = {name: os.environ.get(name) for name in process["environment"]}
     sys.path[:] = [os.path.join(process["cwd"], entry) for entry in process["path"]]
@@ -199,7 +211,6 @@ def entries_of(
     baseline: Baseline, tracker: settings.Tracker, assigned: list[Key], imports: Iterable[str], extras: dict[str, Any]
 ) -> list[Entry]:
     """All that the cell has done so far, with `extras` for whoever applies it."""
-
     for flush in adapters.current().flushers:
         flush()
     entries: list[Entry] = [("import", name) for name in sorted(imports) if name in sys.modules]

@@ -22,6 +22,7 @@ _FILES = (io.FileIO, io.BufferedReader, io.BufferedWriter, io.BufferedRandom, io
 
 # Set in the cell's process while it returns its results: has the kernel open one of its pipes, and gives the number.
 hand_over: Callable[[int], int] | None = None
+_handed_over: dict[int, int] = {}  # a second copy of a pipe's writing end would keep its reader from ever ending
 
 
 def adapt(adapters: Adapters) -> None:
@@ -66,7 +67,9 @@ def _reduce_file(file: Any) -> Any:
     buffering = 0 if raw is file else 1 if text and file.line_buffering else -1
     description = (raw.name, getattr(file, "mode", raw.mode if text is None else raw.mode.replace("b", "")), buffering)
     if stat.S_ISFIFO(status.st_mode) and hand_over:
-        return _wrap, (hand_over(descriptor), *description, text)
+        if descriptor not in _handed_over:
+            _handed_over[descriptor] = hand_over(descriptor)
+        return _wrap, (_handed_over[descriptor], *description, text)
     (position,) = _position(file)
     if stat.S_ISFIFO(status.st_mode) or stat.S_ISSOCK(status.st_mode) or not status.st_nlink:
         raise Unmovable("an open pipe or a nameless file")

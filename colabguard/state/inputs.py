@@ -17,6 +17,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import IO, Any
 
+from colabguard.runtime.colab import KERNEL_CALLS
 from colabguard.state import adapters, archive, scopes, settings
 from colabguard.state.memory import DeviceSpan, Span
 from colabguard.state.pickling import Lost, Pickler, Spans, unpickler
@@ -36,7 +37,13 @@ class Home:
 
     def objects(self) -> dict[str, Any]:
         streams = {name: getattr(sys, name) for name in ("__stdout__", "__stderr__", "stdin", "stdout", "stderr")}
-        return {"namespace": self.namespace, "shell": self.shell, **streams}
+        relayed = {
+            f"{module}:{name}": getattr(sys.modules[module], name, None)
+            for module, names in KERNEL_CALLS.items()
+            if module in sys.modules
+            for name in names
+        }
+        return {"namespace": self.namespace, "shell": self.shell, **streams, **relayed}
 
     def names(self) -> dict[int, str]:
         return {id(obj): name for name, obj in self.objects().items() if obj is not None} | self.aliases
@@ -66,11 +73,18 @@ class LoadError(Exception):
 def survey(home: Home, reach: Reach, extra: list[Key], path: Path | None, magics: dict[str, Any]) -> Inputs:
     """Find what the cell reaches and, given a path, write it there. `extra` is sent where its module is reached."""
     skipped: dict[Key, str] = {}
+    flat = False
     while True:
         with tempfile.SpooledTemporaryFile(SPOOL, dir=path.parent) if path else _Nowhere() as payload:
-            walk = _Walk(home, reach, payload, skipped)
-            if not walk.run(extra, magics):
-                continue  # the stream broke off in a variable, so start again without that one
+            walk = _Walk(home, reach, payload, skipped, flat)
+            try:
+                if not walk.run(extra, magics):
+                    continue  # the stream broke off in a variable, so start again without that one
+            except RecursionError:
+                if flat:
+                    raise
+                flat = True
+                continue
             inputs, spans, kept = walk.finish()
             if path and not inputs.unmovable:
                 archive.write(path, payload, spans, {"kept": kept, "ends": list(inputs.ends.values())})
@@ -104,16 +118,18 @@ class _Nowhere(io.RawIOBase):
 
 
 class _Walk:
-    def __init__(self, home: Home, reach: Reach, payload: Any, skipped: dict[Key, str]) -> None:
+    def __init__(self, home: Home, reach: Reach, payload: Any, skipped: dict[Key, str], flat: bool) -> None:
         self._home, self._reach, self._skipped = home, reach, skipped
         self._payload: IO[bytes] = payload
         self._names = home.names()
         self._objects: dict[int, Any] = {}
         self._spans = Spans()
-        self._pickler = Pickler(payload, home.namespace, self._refer)
-        self._inputs = Inputs(scopes=[scopes.NOTEBOOK, scopes.LOGGERS], settings=settings.read())
+        self._pickler = Pickler(payload, home.namespace, self._refer, flat=flat)
+        self._inputs = Inputs(scopes=[scopes.NOTEBOOK, scopes.LOGGERS, scopes.MAGICS], settings=settings.read())
         self._modules: set[str] = set()
         self._needed: deque[Key] = deque((scopes.NOTEBOOK, name) for name in sorted(reach.reads))
+        own_magics = scopes.variables(scopes.MAGICS, home.namespace)
+        self._needed += ((scopes.MAGICS, name) for name in own_magics if name.lstrip("%") in reach.magics)
         self._optional: deque[Key] = deque()
 
     def _refer(self, obj: Any) -> Any:
@@ -177,10 +193,12 @@ class _Walk:
             value = Lost(reason)
         try:
             pickler.dump(key)
-            pickler.dump(value)
+            pickler.dump_value(value)
         except (OSError, MemoryError):
             raise
         except Exception as error:
+            if isinstance(error, RecursionError) and not pickler.flat:
+                raise
             self._skipped[key] = f"an object that cannot be pickled ({type(error).__name__})"
             return False
         # A module's variable that cannot move keeps the value that importing gives it.

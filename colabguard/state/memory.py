@@ -61,7 +61,8 @@ class DeviceSpan(Span):
     def release(self) -> None:
         raise NotImplementedError
 
-    def reallocate(self) -> None:
+    def take_back(self, data: Bytes) -> None:
+        """Undo `release`, if it happened. `data` is what the memory held."""
         raise NotImplementedError
 
 

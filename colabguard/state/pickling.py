@@ -7,20 +7,23 @@ becomes a `Lost` and is named.
 from __future__ import annotations
 
 import importlib
+import operator
 import pickle
 import sys
 import types
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import IO, Any, NoReturn
 
 import cloudpickle
 
-from colabguard.state import adapters
+from colabguard.state import adapters, classes
 from colabguard.state.archive import Archive
+from colabguard.state.leftovers import is_spent
 from colabguard.state.memory import Span
 
 ATOMS = frozenset({type(None), bool, int, float, complex, str, bytes})
 _NO_IDENTITY = ATOMS | {tuple, frozenset, types.CodeType, pickle.PickleBuffer}
+_DEEPEST = 3000  # under a higher recursion limit, a deep object could overflow the C stack and end the kernel
 
 
 class Lost:
@@ -48,15 +51,44 @@ class Lost:
 
 
 class Pickler(cloudpickle.Pickler):
-    """`refer` returns the persistent id of an object that the other side has, or None."""
+    """`refer` returns the persistent id of an object that the other side has, or None.
 
-    def __init__(self, file: IO[bytes], namespace: dict[str, Any], refer: Callable[[Any], Any]) -> None:
+    With `flat`, objects get their attributes one after another, so that a chain of any length fits the stack.
+    With `tidy`, a closed handle that cannot move is no problem.
+    """
+
+    def __init__(
+        self,
+        file: IO[bytes],
+        namespace: dict[str, Any],
+        refer: Callable[[Any], Any],
+        *,
+        flat: bool = False,
+        tidy: bool = False,
+    ) -> None:
         super().__init__(file, protocol=5)
+        self.flat, self._tidy = flat, tidy
+        self._unfilled: list[Call] = []
         self.problems: list[str] = []
         self.definitions: list[Any] = []  # the functions, classes and modules met, for the caller to follow
         self._namespace = namespace
         self._refer = refer
         self._reducer_for = adapters.current().reducers.lookup()
+        self._registrations = adapters.current().registrations
+
+    def dump_value(self, value: Any) -> None:
+        limit = sys.getrecursionlimit()
+        sys.setrecursionlimit(min(limit, _DEEPEST))
+        try:
+            self.dump(Call(operator.itemgetter(0), _Listed(self._then_fill(value))) if self.flat else value)
+        finally:
+            sys.setrecursionlimit(limit)
+
+    def _then_fill(self, value: Any) -> Iterator[Any]:
+        self._unfilled.append(value)
+        while self._unfilled:
+            yield self._unfilled.pop()
+            yield None  # pickle reads one item ahead
 
     def persistent_id(self, obj: Any) -> Any:
         return None if type(obj) in _NO_IDENTITY else self._refer(obj)
@@ -65,22 +97,33 @@ class Pickler(cloudpickle.Pickler):
         if type(obj) is Lost:
             return Lost, (obj._what,)
         try:
-            return self.reduce(obj)
+            value = self.reduce(obj)
         except (RecursionError, MemoryError):
             raise
         except Exception as error:
             what = str(error) if isinstance(error, adapters.Unmovable) else describe(obj)
-            self.problems.append(what)
+            if not (self._tidy and is_spent(obj)):
+                self.problems.append(what)
             return Lost, (what,)
+        cls = type(obj)
+        if type(value) is not tuple or len(value) != 5 or value[2] is None or hasattr(cls, "__setstate__"):
+            return value
+        if issubclass(cls, dict) and getattr(obj, "__dict__", None) is obj:
+            return *value[:2], True, *value[3:], _be_own_dict
+        if self.flat and cls.__hash__ in (object.__hash__, None):  # else a set may need its attributes at once
+            self._unfilled.append(Call(fill, obj, value[2]))
+            return *value[:2], None, *value[3:]
+        # Pickle would ask an empty object for its __setstate__, which few __getattr__ methods survive.
+        return (*value, fill) if hasattr(cls, "__getattr__") else value
 
     def reduce(self, obj: Any) -> Any:
         cls = type(obj)
         if cls is types.FunctionType or issubclass(cls, type | types.ModuleType):
             self.definitions.append(obj)
             if cls is types.FunctionType:
-                return self._reduce_function(obj)
+                return _registered(obj, self._reduce_function(obj), self._registrations)
             if issubclass(cls, type):
-                return super().reducer_override(obj)
+                return _registered(obj, classes.amend(obj, super().reducer_override(obj)), self._registrations)
         reducer = self._reducer_for(cls)
         value = reducer(obj) if reducer else NotImplemented
         if value is NotImplemented:
@@ -121,6 +164,44 @@ class Call:
 
     def __reduce__(self) -> Any:
         return self._value
+
+
+class _Listed:
+    """Pickles as a list of what an iterator gives."""
+
+    def __init__(self, items: Iterator[Any]) -> None:
+        self._items = items
+
+    def __reduce__(self) -> Any:
+        return list, (), None, self._items
+
+
+def fill(obj: Any, state: Any) -> None:
+    """What pickle does with the state of an object that has no __setstate__."""
+    attributes, slots = state if isinstance(state, tuple) else (state, {})
+    if attributes:
+        object.__getattribute__(obj, "__dict__").update(attributes)
+    for name, value in slots.items():
+        object.__setattr__(obj, name, value)
+
+
+def _be_own_dict(obj: Any, _: object) -> None:
+    object.__setattr__(obj, "__dict__", obj)
+
+
+def _registered(definition: Any, value: Any, registrations: list[Any]) -> Any:
+    """Add to a definition's state the calls that register it on arrival."""
+    if not isinstance(value, tuple) or len(value) != 6:
+        return value
+    calls = tuple(call for find in registrations if (call := find(definition)))
+    return (*value[:2], (value[5], value[2], calls), None, None, _register) if calls else value
+
+
+def _register(definition: Any, state: tuple[Any, ...]) -> None:
+    setter, own, calls = state
+    setter(definition, own)
+    for function, *arguments in calls:
+        function(definition, *arguments)
 
 
 def identity(value: Any) -> Any:

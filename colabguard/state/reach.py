@@ -13,6 +13,7 @@ from dataclasses import dataclass, field
 _IDENTIFIER = re.compile(r"[^\W\d]\w*")
 _EXPANDED = re.compile(r"\{([^{}]*)\}|\$(\w+)")  # in a shell command
 _QUERIED = re.compile(r"@([^\W\d]\w*)")  # in DataFrame.query
+_TABLES = re.compile(r"(?is)\bselect\b.*?\bfrom\s+(\w+)|\bjoin\s+(\w+)\s+(?:\w+\s+){0,2}(?:on|using)\b")
 _DYNAMIC = {"globals", "eval", "exec", "user_ns", "__main__"}
 _DYNAMIC_AT_TOP = {"locals", "vars", "dir"}  # when called with no argument
 _DYNAMIC_MAGICS = {"who", "whos", "who_ls", "reset", "reset_selective", "xdel", "store"}
@@ -25,7 +26,7 @@ _COMPREHENSIONS = (ast.ListComp, ast.SetComp, ast.DictComp, ast.GeneratorExp)
 class Reach:
     reads: set[str] = field(default_factory=set)
     writes: set[str] = field(default_factory=set)
-    deletes: set[str] = field(default_factory=set)
+    deletes: set[str] = field(default_factory=set)  # these need only exist: it deletes them, or asks if they do
     mentions: set[str] = field(default_factory=set)  # every name and attribute
     imports: set[str] = field(default_factory=set)
     magics: set[str] = field(default_factory=set)
@@ -88,8 +89,20 @@ class _Walker:
                 self.reach.mentions.add(name)
                 if isinstance(context, ast.Store):
                     self._bind(name, bound)
+                elif isinstance(context, ast.Del):
+                    self.reach.deletes.add(name)
                 elif name not in bound:
-                    (self.reach.deletes if isinstance(context, ast.Del) else self.reach.reads).add(name)
+                    self.reach.reads.add(name)
+            case ast.ExceptHandler(name=str(name)):
+                self.visit(ast.Name(name, ast.Store()), bound)
+                self.reach.deletes.add(name)
+                self.block([node.type, *node.body], bound)
+            case ast.Compare(
+                left=ast.Constant(value=str(name)),
+                ops=[ast.In() | ast.NotIn()],
+                comparators=[ast.Call(func=ast.Name(id="globals" | "locals" | "vars" | "dir"), args=[])],
+            ):
+                self.reach.deletes.add(name)
             case ast.Assign(targets=targets, value=value):
                 self.block([value, *targets], bound)
             case ast.AnnAssign(target=target, annotation=annotation, value=value):
@@ -125,6 +138,12 @@ class _Walker:
             self._shell(*call, bound)
         elif isinstance(node, ast.Call) and isinstance(node.func, ast.Name) and not node.args:
             self.reach.everything |= node.func.id in _DYNAMIC_AT_TOP
+        match node:  # what these name is needed, where the rest of the notebook only goes if it can
+            case (
+                ast.Call(func=ast.Name(id="eval" | "exec"), args=[ast.Constant(value=str(text)), *_])
+                | ast.Subscript(value=ast.Call(func=ast.Name(id="globals")), slice=ast.Constant(value=str(text)))
+            ):
+                self.reach.reads.update(set(_IDENTIFIER.findall(text)) - bound)
         if isinstance(node, ast.While | ast.Match) or type(node).__name__.startswith("Try"):
             for _, value in ast.iter_fields(node):  # each part may not run, or not to its end
                 parts = [[each] for each in value] if _are_alternatives(value) else [value]
@@ -181,10 +200,12 @@ def _are_alternatives(value: object) -> bool:
 
 
 def _in_string(text: str) -> list[str]:
-    """Variables that libraries look up from a string: pandas' `@name`, and the terms of a model formula."""
+    """Variables that libraries look up from a string: pandas' `@name`, a model formula's terms, DuckDB's tables."""
     if len(text) > 2000:
         return []
-    return _IDENTIFIER.findall(text) if " ~ " in text else _QUERIED.findall(text)
+    return (
+        _IDENTIFIER.findall(text) if " ~ " in text else [*_QUERIED.findall(text), *map("".join, _TABLES.findall(text))]
+    )
 
 
 def _nested(code: types.CodeType) -> Iterator[types.CodeType]:

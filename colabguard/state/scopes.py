@@ -1,4 +1,4 @@
-"""The places that hold variables: the notebook, the user's own modules and their classes, and loggers.
+"""The places that hold variables: the notebook, the user's own modules and their classes, loggers and magics.
 
 A variable is named by a key (scope, name). The scope is "" for the notebook, else "module" or "module:Class".
 """
@@ -21,6 +21,7 @@ from colabguard import places
 Key = tuple[str, str]
 NOTEBOOK = ""
 LOGGERS = "<loggers>"
+MAGICS = "<magics>"  # those that the notebook defines, as "%name" and "%%name"
 
 ASSIGNMENT = re.compile(r"^[ \t]*([A-Za-z_]\w*)((?:\.\w+)+)[ \t]*=(?!=)", re.MULTILINE)
 # Streams and hooks that belong to the process, not to the notebook.
@@ -71,6 +72,9 @@ def variables(scope: str, namespace: dict[str, Any]) -> dict[str, Any]:
     """What a scope holds that importing it afresh might not."""
     if scope == NOTEBOOK:
         return dict(namespace)
+    if scope == MAGICS:
+        found = {prefix + name: each for prefix in ("%", "%%") for name, each in _magics(prefix).items()}
+        return {name: each for name, each in found.items() if getattr(each, "__module__", None) == "__main__"}
     if scope == LOGGERS:
         from colabguard.state.standard import is_users_logger
 
@@ -81,6 +85,8 @@ def variables(scope: str, namespace: dict[str, Any]) -> dict[str, Any]:
 
 def get(key: Key, namespace: dict[str, Any]) -> Any:
     scope, name = key
+    if scope == MAGICS:
+        return _magics(name)[name.lstrip("%")]
     if scope == LOGGERS:
         return logging.root if name == "root" else logging.getLogger(name)
     return namespace[name] if scope == NOTEBOOK else vars(owner(scope))[name]
@@ -90,6 +96,8 @@ def put(key: Key, value: Any, namespace: dict[str, Any]) -> None:
     scope, name = key
     if scope == NOTEBOOK:
         namespace[name] = value
+    elif scope == MAGICS:
+        _magics(name)[name.lstrip("%")] = value
     elif scope != LOGGERS:  # a logger configures itself on arrival
         setattr(owner(scope), name, value)
 
@@ -98,6 +106,8 @@ def remove(key: Key, namespace: dict[str, Any]) -> None:
     scope, name = key
     if scope == NOTEBOOK:
         namespace.pop(name, None)
+    elif scope == MAGICS:
+        _magics(name).pop(name.lstrip("%"), None)
     elif scope != LOGGERS:
         with contextlib.suppress(AttributeError):
             delattr(owner(scope), name)
@@ -107,7 +117,7 @@ def label(key: Key) -> str:
     scope, name = key
     if scope == LOGGERS:
         return f"logging.getLogger({name!r})"
-    return f"{scope.replace(':', '.')}.{name}" if scope else name
+    return f"{scope.replace(':', '.')}.{name}" if scope not in (NOTEBOOK, MAGICS) else name
 
 
 def assigned(sources: Iterable[str], namespace: dict[str, Any]) -> Iterator[Key]:
@@ -125,6 +135,11 @@ def assigned(sources: Iterable[str], namespace: dict[str, Any]) -> Iterator[Key]
             continue
         if module not in _NOT_CARRIED and module in sys.modules and name in vars(found):
             yield scope, name
+
+
+def _magics(name: str) -> Any:
+    shell = sys.modules["IPython"].get_ipython() if "IPython" in sys.modules else None
+    return shell.magics_manager.magics["cell" if name.startswith("%%") else "line"] if shell else {}
 
 
 def _is_set_up(logger: object) -> bool:

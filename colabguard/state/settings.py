@@ -15,7 +15,7 @@ from typing import Any
 import cloudpickle
 
 from colabguard import frameworks
-from colabguard.state import adapters
+from colabguard.state import adapters, scopes
 from colabguard.state.standard import is_users_logger
 
 Values = dict[str, bytes]  # each pickled apart, so that holding one imports nothing
@@ -71,6 +71,7 @@ class Tracker:
         self._pending = dict(pending)
         self._before: Values = {}
         self._environment = dict(os.environ)
+        self._specs = _specs()
         modules = {name.partition(":")[0] for name in (*pending, *adapters.current().settings)}
         late = [module for module in {*modules, *frameworks.names()} if not sys.modules.get(module)]
         self._settle(modules.difference(late), read_all=True)
@@ -80,6 +81,10 @@ class Tracker:
     def changed(self) -> Values:
         return {name: value for name, value in read().items() if self._before.get(name) != value}
 
+    def reloaded(self) -> list[str]:
+        """The user's modules that importlib.reload has run again, which gives them a new spec."""
+        return [name for name, spec in _specs().items() if self._specs.get(name, spec) is not spec]
+
     def environment(self) -> dict[str, str | None]:
         names = {*self._environment, *os.environ}
         return {name: os.environ.get(name) for name in names if os.environ.get(name) != self._environment.get(name)}
@@ -88,6 +93,10 @@ class Tracker:
         prefixes = tuple(f"{module}:" for module in modules)
         write({name: value for name, value in self._pending.items() if name.startswith(prefixes)})
         self._before |= {name: value for name, value in read().items() if read_all or name.startswith(prefixes)}
+
+
+def _specs() -> dict[str, object]:
+    return {name: vars(sys.modules[name]).get("__spec__") for name in scopes.users_modules()}
 
 
 def put_environment(changes: dict[str, str | None]) -> None:
@@ -109,11 +118,18 @@ def _filters() -> list[tuple[Any, ...]]:
     return [(action, text, (kind.__module__, kind.__name__), *rest) for action, text, kind, *rest in warnings.filters]
 
 
+class _Named(type):
+    """A category of warnings whose module is yet to be imported."""
+
+    def __subclasscheck__(cls, other: type) -> bool:
+        return any((each.__module__, each.__name__) == (cls.__module__, cls.__name__) for each in other.__mro__)
+
+
 def _put_filters(filters: list[tuple[Any, ...]]) -> None:
     known = []
     for action, text, (module, name), *rest in filters:
-        if kind := getattr(sys.modules.get(module), name, None):
-            known.append((action, text, kind, *rest))
+        kind = getattr(sys.modules.get(module), name, None) or _Named(name, (Warning,), {"__module__": module})
+        known.append((action, text, kind, *rest))
     warnings.resetwarnings()  # also forgets which warnings were shown
     warnings.filters.extend(known)  # type: ignore[attr-defined]
 

@@ -15,7 +15,6 @@ import types
 import weakref
 from typing import Any
 
-from colabguard.process.threads import foreign_threads
 from colabguard.state.adapters import FROZEN, Adapters, Patcher, Unmovable
 from colabguard.state.pickling import set_attributes
 
@@ -29,6 +28,7 @@ def adapt(adapters: Adapters) -> None:
     patchers[types.CellType] = Patcher(_contents, _fill, shallow=True)
     patchers[types.FunctionType] = Patcher(_function_state, _set_function_state, shallow=True)
     reducers[type(functools.cache(id))] = _reduce_cached
+    reducers[types.MethodType] = _reduce_method
     reducers[BaseException] = _reduce_exception
     reducers[types.TracebackType] = lambda _: (type(None), ())
     reducers[functools.cached_property] = lambda p: (functools.cached_property, (p.func,), {"attrname": p.attrname})
@@ -58,6 +58,13 @@ def _reduce_module(module: types.ModuleType) -> Any:
     # cloudpickle knows only exact modules, and lazy packages subclass them.
     name = getattr(module, "__name__", "")
     return (importlib.import_module, (name,)) if name in sys.modules else NotImplemented
+
+
+def _reduce_method(method: Any) -> Any:
+    """While a cell runs, `from getpass import getpass` gives a method of the kernel."""
+    if getattr(method.__func__, "__name__", None) == "getpass" and hasattr(type(method.__self__), "_input_request"):
+        return getattr, (importlib.import_module("getpass"), "getpass")
+    return NotImplemented
 
 
 def _cell() -> types.CellType:
@@ -124,7 +131,9 @@ def _instance(cls: Any) -> Any:
 
 
 def _reduce_condition(condition: Any) -> Any:
-    if threading.current_thread() is threading.main_thread() and foreign_threads(users_only=True):
+    from colabguard.worker.background import is_serving
+
+    if threading.current_thread() is threading.main_thread() and is_serving():
         raise Unmovable("a queue or event that a running thread may use")
     return threading.Condition, (condition._lock,)
 

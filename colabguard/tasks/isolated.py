@@ -90,8 +90,7 @@ class Isolated:
             if source:
                 with interrupts.handled(lambda: None):
                     for number, span in self._sent.parkable:
-                        span.reallocate()
-                        source.bytes_of(number).copy_to(span)
+                        span.take_back(source.bytes_of(number))
                 source.close()
 
     def _fork(self, tree: Tree, job: child.Job, ours: socket.socket, theirs: socket.socket) -> None:

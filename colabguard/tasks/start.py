@@ -9,8 +9,9 @@ from typing import Any
 
 from colabguard import frameworks
 from colabguard.process.threads import fork_hazard
-from colabguard.state import inputs, scopes
+from colabguard.state import bindings, inputs, scopes
 from colabguard.state.inputs import Home, Inputs
+from colabguard.worker import background
 from colabguard.worker.cell import Cell
 
 # What these make lives on after the cell and answers the browser, which only the kernel can do.
@@ -36,6 +37,8 @@ def choose(wanted: str, cell: Cell, home: Home, path: Path) -> Start:
         sent, reason = survey(cell, home, None), f"its variables could not be written to disk ({error.strerror})"
     if sent.unmovable and not reason:
         reason = "`{}` holds {}".format(*next(iter(sent.unmovable.items())))
+    if sent.parkable and background.is_serving():
+        sent.parkable.clear()  # a thread of the kernel may be using those tensors
     if reason:
         return Start("kernel", sent, None if wanted == "kernel" else in_kernel(reason))
     return Start(
@@ -44,10 +47,12 @@ def choose(wanted: str, cell: Cell, home: Home, path: Path) -> Start:
 
 
 def in_kernel(reason: str) -> str:
-    return f"Running in the kernel, which a crash would end, because {reason}. Make that inside the cell to isolate it."
+    advice = " Make that inside the cell to isolate it." if "` holds " in reason else ""
+    return f"Running in the kernel, which a crash would end, because {reason}.{advice}"
 
 
 def survey(cell: Cell, home: Home, path: Path | None) -> Inputs:
+    cell.reach.deletes &= home.namespace.keys()
     history = getattr(home.shell.history_manager, "input_hist_parsed", [])
     assigned = list(scopes.assigned([*history, *_guarded_sources], home.namespace))
     return inputs.survey(home, cell.reach, assigned, path, _own_magics(cell, home.shell) if path else {})
@@ -70,6 +75,8 @@ def _needs_kernel(cell: Cell, home: Home) -> str | None:
         return f"it uses {min(packages)}"
     if "kernel" in cell.reach.mentions and "get_ipython" in cell.reach.mentions:
         return "it talks to the kernel"
+    if name := bindings.only_binds(cell.parse(), home.namespace):
+        return f"all that it does is make `{name}`, which could not come back from another process"
     return None
 
 

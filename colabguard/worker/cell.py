@@ -3,11 +3,12 @@
 from __future__ import annotations
 
 import ast
+import contextlib
 import inspect
 import io
 import sys
 import tokenize
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from types import CodeType, TracebackType
 from typing import TYPE_CHECKING, Any
@@ -34,9 +35,11 @@ class Cell:
 
     @classmethod
     def read(cls, text: str, shell: Any) -> Cell:
-        lines = text.splitlines()
-        blank = next((number for number, line in enumerate(lines) if line.strip()), 0)
-        source = _HEADER + "\n" * blank + shell.transform_cell(text)
+        lines = text.splitlines(keepends=True)
+        first = next((number for number, line in enumerate(lines) if line.strip() and line[0] != "#"), 0)
+        if not "".join(lines[first : first + 1]).startswith("%%"):  # form lines would hide a stacked magic
+            first = next((number for number, line in enumerate(lines) if line.strip()), 0)
+        source = _HEADER + "\n" * first + shell.transform_cell("".join(lines[first:]))
         filename = shell.compile.cache(source, shell.displayhook.prompt_count, raw_code=_HEADER + text)
         return cls(text, source, filename, reach.of_cell(ast.parse(source, filename), shell.transform_cell))
 
@@ -61,6 +64,7 @@ class Executor:
         probe.wrap(shell, "showtraceback", self._swallowed)
         probe.wrap(shell, "transform_ast", self._nested)
         self.statements = fit_tree(cell.parse(), cell.filename, probe, shell.user_ns).body
+        self._awaits = shell.autoawait and _awaits(cell)
         self.position = 0
         self.value: Any = None
 
@@ -86,21 +90,24 @@ class Executor:
         compiler = self._shell.compile
         with compiler.extra_flags(ast.PyCF_ALLOW_TOP_LEVEL_AWAIT if self._shell.autoawait else 0):
             code: CodeType = compiler(tree, self._cell.filename, "eval" if for_value else "exec")
-        value = eval(code, self._shell.user_global_ns, self._shell.user_ns)
-        return self._wait_for(value) if code.co_flags & inspect.CO_COROUTINE else value
+        if not code.co_flags & inspect.CO_COROUTINE:
+            with self._own_loop(running=True) if self._awaits else contextlib.nullcontext():  # it may create tasks
+                return eval(code, self._shell.user_global_ns, self._shell.user_ns)
+        with self._own_loop(running=False) as loop:
+            return loop.run_until_complete(eval(code, self._shell.user_global_ns, self._shell.user_ns))
 
-    def _wait_for(self, coroutine: Any) -> Any:
-        """On a loop of our own: the kernel's is busy running this cell, or belongs to another process."""
-        __tracebackhide__ = True
+    @contextlib.contextmanager
+    def _own_loop(self, running: bool) -> Iterator[Any]:
+        """The kernel's loop is busy running this cell, or belongs to another process."""
         import asyncio
 
         if not hasattr(self, "_loop"):
             self._loop = asyncio.new_event_loop()
             self._probe.on_close(self._loop.close)
         outer = asyncio.events._get_running_loop()
-        asyncio.events._set_running_loop(None)
+        asyncio.events._set_running_loop(self._loop if running else None)
         try:
-            return self._loop.run_until_complete(coroutine)
+            yield self._loop
         finally:
             asyncio.events._set_running_loop(outer)
 
@@ -115,6 +122,15 @@ class Executor:
     def _nested(self, original: Callable[..., Any], tree: ast.Module) -> Any:
         """The body of a stacked magic is parsed only when it runs."""
         return original(fit_tree(tree, self._cell.filename, self._probe, self._shell.user_ns))
+
+
+def _awaits(cell: Cell) -> bool:
+    if "await" not in cell.source and "async" not in cell.source:
+        return False
+    with contextlib.suppress(SyntaxError):  # the statement that has it will say so
+        code = compile(cell.source, cell.filename, "exec", ast.PyCF_ALLOW_TOP_LEVEL_AWAIT, dont_inherit=True)
+        return bool(code.co_flags & inspect.CO_COROUTINE)
+    return False
 
 
 def is_memory_failure(error: BaseException) -> bool:

@@ -8,12 +8,15 @@ import functools
 import importlib
 import io
 import linecache
+import pickle
 import sys
 import types
 import uuid
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from typing import Any
+
+import cloudpickle
 
 from colabguard.runtime.colab import KERNEL_CALLS
 from colabguard.worker.imports import ImportWatcher
@@ -39,6 +42,9 @@ class Likeness:
     cell_numbers: dict[str, int]
     compiler_flags: int
     colab_modules: list[str]
+    precision: str
+    aliases: list[tuple[str, str]]
+    printers: list[tuple[str, str, str, bytes]]
 
     @classmethod
     def of(cls, shell: Any) -> Likeness:
@@ -53,6 +59,9 @@ class Likeness:
             dict(getattr(shell.compile, "_filename_map", {})),
             shell.compile.flags,
             [name for name in sys.modules if name == "google.colab" or name in KERNEL_CALLS],
+            shell.display_formatter.formatters["text/plain"].float_precision,
+            list(shell.alias_manager.aliases),
+            list(_added_printers(shell)),
         )
 
     def shell(self) -> Any:
@@ -77,9 +86,31 @@ class Likeness:
         linecache.cache.update(self.sources)
         getattr(linecache, "_ipython_cache", {}).update(self.sources)  # older IPythons refill the cache from this
         shell.builtin_trap.activate()
+        shell.display_trap.__enter__()  # as within a cell, or a nested run_cell would undo %%capture's hook
+        formatters = shell.display_formatter.formatters
+        formatters["text/plain"].float_precision = self.precision
+        for mime, module, name, pickled in self.printers:
+            if mime in formatters:
+                formatters[mime].for_type_by_name(module, name, functools.partial(_print_with, pickled))
+        for alias in self.aliases:
+            shell.alias_manager.soft_define_alias(*alias)
         for name in sorted(self.colab_modules):
             _import_or_stand_in(name)
         return shell
+
+
+def _added_printers(shell: Any) -> Iterator[tuple[str, str, str, bytes]]:
+    """Those that were registered for a type. They go by name and stay pickled until used, so they import nothing."""
+    for mime, formatter in shell.display_formatter.formatters.items():
+        by_name = {(cls.__module__, cls.__name__): printer for cls, printer in formatter.type_printers.items()}
+        for (module, name), printer in {**formatter.deferred_printers, **by_name}.items():
+            if not str(getattr(printer, "__module__", "")).startswith("IPython."):
+                with contextlib.suppress(Exception):
+                    yield mime, module, name, cloudpickle.dumps(printer)
+
+
+def _print_with(pickled: bytes, *arguments: Any) -> Any:
+    return pickle.loads(pickled)(*arguments)
 
 
 def take_over_streams() -> dict[int, str]:
@@ -126,6 +157,10 @@ class Relay:
             callbacks[:] = [each for each in callbacks if "matplotlib" in getattr(each, "__module__", "")]
         if session := getattr(getattr(shell, "kernel", None), "session", None):
             session.send = lambda *_, **__: None  # a fork must never touch the kernel's sockets
+            shell.kernel._input_request = lambda prompt, *_, password=False, **__: call("input", prompt, password)
+            if asyncio := sys.modules.get("asyncio"):
+                asyncio.set_event_loop(asyncio.new_event_loop())  # nor its event loop, which nest_asyncio would run
+        sys.displayhook = self.show  # for magics that run a cell of their own
         builtins.input = lambda prompt="": call("input", str(prompt), False)  # type: ignore[misc]
         imports.when_imported("getpass", self._relay_getpass)
         imports.when_imported("ipywidgets.widgets.widget", self._relay_widgets)
@@ -133,6 +168,8 @@ class Relay:
             imports.when_imported(name, self._relay_colab)
 
     def show(self, value: Any) -> None:
+        if value is None:
+            return
         data, metadata = self._shell.display_formatter.format(value)
         if data:
             self._call("result", data, metadata)

@@ -2,12 +2,16 @@
 
 from __future__ import annotations
 
+import gc
 import sys
+import warnings
 from typing import Any
 
 import torch
 
-from colabguard.state.memory import DeviceSpan
+from colabguard.state.memory import Bytes, DeviceSpan, Span
+
+TYPES = {"cuda"}  # of the devices whose memory can be sent and parked
 
 
 class StorageSpan(DeviceSpan):
@@ -27,12 +31,36 @@ class StorageSpan(DeviceSpan):
         if self.owner.resizable():
             self.owner.resize_(0)
 
-    def reallocate(self) -> None:
-        if self.owner.nbytes() != self.size:
+    def take_back(self, data: Bytes) -> None:
+        if self.owner.nbytes() == self.size:  # it was never released
+            return
+        try:
             self.owner.resize_(self.size)
+        except RuntimeError:
+            self._move_to_host(data)
+        else:
+            data.copy_to(self)
+
+    def _move_to_host(self, data: Bytes) -> None:
+        """Another process has taken the room. A tensor left on an empty storage would crash whoever reads it."""
+        host = on_host(data, self.size)
+        with torch._C.DisableTorchFunctionSubclass():
+            for tensor in [each for each in gc.get_objects() if issubclass(type(each), torch.Tensor)]:
+                for each in (tensor, tensor.grad if tensor.is_leaf else None):
+                    if each is not None and torch._C._has_storage(each) and each.untyped_storage() is self.owner:
+                        geometry = each.storage_offset(), each.shape, each.stride()
+                        each.data = torch.empty(0, dtype=each.dtype, device="cpu").set_(host, *geometry)
 
     def _bytes(self, start: int, size: int) -> Any:
         return torch.empty(0, dtype=torch.uint8, device=self.owner.device).set_(self.owner, start, (size,))
+
+
+def on_host(data: Bytes, size: int) -> Any:
+    """A storage for what the device has no room for."""
+    warnings.warn("The GPU is full, so some tensors are now on the CPU. Move them back with .to().", stacklevel=1)
+    storage = torch.UntypedStorage(size, device="cpu")
+    data.copy_to(Span(storage, storage.data_ptr(), size))
+    return storage
 
 
 def trim() -> int:

@@ -3,12 +3,15 @@
 from __future__ import annotations
 
 import functools
+import io
 import itertools
+import warnings
 from typing import Any
 
 import torch
 
 from colabguard.frameworks.torch import devices
+from colabguard.state import handles
 from colabguard.state.adapters import ATTRIBUTES, FROZEN, Adapters, Patcher, Unmovable
 from colabguard.state.memory import Bytes, Span
 
@@ -60,19 +63,24 @@ def adapt(adapters: Adapters) -> None:
 
 
 def _span(storage: Any) -> Span | None:
-    if storage.device.type == "cpu":
-        return Span(storage, storage.data_ptr(), storage.nbytes())
+    if storage.device.type in devices.TYPES:
+        return devices.StorageSpan(storage, storage.data_ptr(), storage.nbytes())
     if storage.device.type == "meta":
         return None
-    if storage.device.type != "cuda":
+    if storage.device.type != "cpu":
         raise Unmovable(f"a tensor on {storage.device.type}")
-    return devices.StorageSpan(storage, storage.data_ptr(), storage.nbytes())
+    return Span(storage, storage.data_ptr(), storage.nbytes())
 
 
 def _storage(data: Bytes | None, device: Any, size: int) -> Any:
     if data and data.shared is not None and size and device.type == "cpu":
         return torch.frombuffer(data.shared, dtype=torch.uint8).untyped_storage()
-    storage = torch.UntypedStorage(size, device=device)
+    try:
+        storage = torch.UntypedStorage(size, device=device)
+    except RuntimeError:
+        if not (data and device.type in devices.TYPES):
+            raise
+        return devices.on_host(data, size)
     if data and size and (span := _span(storage)):
         data.copy_to(span)
     return storage
@@ -155,15 +163,26 @@ def _put_state(tensor: Any, state: tuple[Any, ...]) -> None:
 
 def _capture(tensor: Any) -> tuple[Any, ...]:
     with torch._C.DisableTorchFunctionSubclass():
-        return type(tensor), _geometry(tensor) if _is_dense(tensor) else None, _state(tensor)
+        return type(tensor), _geometry(tensor) if _is_dense(tensor) else None, _sparse(tensor), _state(tensor)
+
+
+def _sparse(tensor: Any) -> tuple[Any, ...] | None:
+    """An operation in place may give a sparse tensor other indices and values."""
+    if tensor.layout != torch.sparse_coo:
+        return None
+    return _geometry(tensor._indices()), _geometry(tensor._values()), tuple(tensor.shape), tensor.is_coalesced()
 
 
 def _patch(tensor: Any, captured: tuple[Any, ...]) -> None:
-    cls, geometry, state = captured
+    cls, geometry, sparse, state = captured
     tensor.__class__ = cls
     with torch._C.DisableTorchFunctionSubclass():
         if geometry and (geometry[0] is not tensor.untyped_storage() or geometry[1:] != _geometry(tensor)[1:]):
             tensor.data = _plain(*geometry)
+        elif sparse:
+            indices, values, shape, coalesced = sparse
+            parts = _plain(*indices), _plain(*values), shape
+            tensor.data = torch.sparse_coo_tensor(*parts, is_coalesced=coalesced, check_invariants=False)
     _put_state(tensor, state)
 
 
@@ -187,10 +206,18 @@ def _put_vars(obj: Any, state: dict[str, Any]) -> None:
 
 def _reduce_module(module: Any) -> Any:
     if isinstance(module, torch.jit.ScriptModule):
-        raise Unmovable("a TorchScript module")
+        if not handles.hand_over:  # a copy would not share its weights with the module that it was made from
+            raise Unmovable("a TorchScript module")
+        return _load_script, (module.save_to_buffer(),)
     if "parametrizations" in vars(module).get("_modules", ()):  # its __getstate__ refuses
         return _instance, (type(module),), dict(vars(module)), None, None, _put_vars
     return NotImplemented
+
+
+def _load_script(saved: bytes) -> Any:
+    with warnings.catch_warnings():
+        warnings.simplefilter("ignore")  # of its deprecation, which the user has seen
+        return torch.jit.load(io.BytesIO(saved))
 
 
 def _put_optimizer(optimizer: Any, state: dict[str, Any]) -> None:

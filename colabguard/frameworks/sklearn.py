@@ -1,0 +1,14 @@
+"""scikit-learn: what `set_config` chose carries over."""
+
+from __future__ import annotations
+
+from typing import TYPE_CHECKING
+
+import sklearn
+
+if TYPE_CHECKING:
+    from colabguard.state.adapters import Adapters
+
+
+def adapt(adapters: Adapters) -> None:
+    adapters.setting("sklearn:config", sklearn.get_config, lambda config: sklearn.set_config(**config))
