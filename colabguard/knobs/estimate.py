@@ -87,15 +87,16 @@ def measured_size(run: Run, size: int, cause: Cause) -> int:
     """The size that would fit, judging from an attempt that is doing well at `size`."""
     attempt = run.attempts[-1]
     if cause == Cause.GPU_OOM:
-        capacity, peak, fixed = max(gpu.total for gpu in run.runtime.gpus), attempt.peak_gpu, 0
+        capacity, peak, floors = max(gpu.total for gpu in run.runtime.gpus), attempt.peak_gpu, [0]
     else:
-        capacity, peak, fixed = run.ram_limit, attempt.peak_ram, attempt.base_ram
+        capacity, peak, floors = run.ram_limit, attempt.peak_ram, [attempt.base_ram]
+        # What stays between steps may be fixed, or may be freed memory that the allocator keeps.
         lows = [sample.ram_low for sample in attempt.curve.samples if sample.steps]
-        if lows and peak - statistics.median(lows) > 0.3 * (peak - fixed):  # what stays between steps is fixed
-            fixed = max(fixed, int(statistics.median(lows)))
-    if peak - fixed < capacity / 100:  # the peak was too brief to be seen
+        if lows and peak - statistics.median(lows) > 0.1 * (peak - attempt.base_ram):
+            floors.append(int(statistics.median(lows)))
+    if peak - max(floors) < capacity / 100:  # the peak was too brief to be seen
         return size
-    return tidy(int(0.85 * size * (capacity - fixed) / (peak - fixed)))
+    return tidy(int(0.85 * size * statistics.geometric_mean((capacity - each) / (peak - each) for each in floors)))
 
 
 def fitting_workers(trial: Trial, workers: int) -> int:

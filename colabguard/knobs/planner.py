@@ -24,7 +24,7 @@ class Planner:
         self.guessed = False  # the size in force may be far below what fits
         self._trials: list[Trial] = []
         self._splitting = options.keep_batch
-        self._known_good: int | None = None
+        self._known_good = 0
 
     def plan(self, evidence: Evidence) -> bool:
         """Set the ceilings for another attempt. False if none is worth making."""
@@ -79,10 +79,8 @@ class Planner:
         trial = Trial.of(self._run, evidence, knob, choice.in_force(knob, attempt) if knob else 0)
         earlier = self._trials[-1] if self._trials else None
         self._trials.append(trial)
-        if knob and self._known_good:
-            self._set(knob, attempt, self._known_good)
-            self._known_good = None
-            return True
+        if knob and 0 < self._known_good < trial.size:
+            return self._lower(knob, attempt, max(self._known_good, (trial.size + 1) // 2))
         if trial.diagnosis.cause == Cause.HOST_OOM and self._fit_workers(attempt, trial):
             return True
         if not knob:

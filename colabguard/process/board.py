@@ -174,6 +174,8 @@ class Board:
         known = {name: value for name, value in vars(told).items() if value is not None}
         if "step" in known:
             known.setdefault("steps", None)
+        if by_epoch and "step" not in known:
+            known.pop("epoch", None)  # one that is printed at its end is a whole epoch behind
         if by_epoch and left is not None:
             known.pop("left", None)  # a bar knows only its own epoch
         return dataclasses.replace(seen, **known)

@@ -30,8 +30,8 @@ class Observer:
         self.inside = False  # a root module's call
         self.looks, self.budget = _LOOKS, _CALLS
         self.measured: set[int] = set()
-        self.leaves: set[int] = set()  # yet to be entered in this forward pass
-        self.total = 0
+        self.leaves: dict[int, float] = {}  # the weights of those yet to be entered in this forward pass
+        self.total = self.entered = 0.0
         self.calls.on()
         self.modes.on()
 
@@ -73,7 +73,7 @@ class Observer:
         finally:
             if self.total:
                 self.probe.gauges[Gauge.DEPTH] = self.total = 0
-            self.inside, self.leaves = False, set()
+            self.inside, self.leaves = False, {}
             if self.budget <= 0:
                 self.calls.off()
 
@@ -90,13 +90,39 @@ class Observer:
         # After a direct model.forward(x) we see only the layers, and the depth in one of them would mislead.
         if module.training and not (caller and caller.f_code.co_name == "forward"):
             self.measured.add(id(module))
-            self.leaves = {id(each) for each in module.modules() if not each._modules and each is not module}
-            self.total = len(self.leaves)
+            self.leaves = _weights(module, next((each for each in (*args, *kwargs.values()) if _is_images(each)), None))
+            self.total, self.entered = sum(self.leaves.values()), 0.0
 
     def _enter(self, module: Module) -> None:
-        if id(module) in self.leaves:
-            self.leaves.discard(id(module))
-            self.probe.gauges[Gauge.DEPTH] = 1 - len(self.leaves) / max(self.total, 1)
+        if id(module) in self.leaves and self.total:
+            self.entered += self.leaves.pop(id(module))
+            self.probe.gauges[Gauge.DEPTH] = self.entered / self.total
+
+
+def _is_images(value: Any) -> bool:
+    return isinstance(value, torch.Tensor) and value.dim() == 4
+
+
+def _weights(model: Module, images: Any) -> dict[int, float]:
+    """About how much each layer's output weighs. A network for images spends most of its memory early."""
+    leaves = [each for each in model.modules() if not each._modules and each is not model]
+    if images is None or sum(isinstance(each, torch.nn.Conv2d) for each in leaves) < 2:
+        return dict.fromkeys(map(id, leaves), 1.0)
+    channels, area = float(images.shape[1]), float(images.shape[2] * images.shape[3])
+    weights = {}
+    for leaf in leaves:
+        name, attributes = type(leaf).__name__, vars(leaf)
+        stride = attributes.get("stride") or 1
+        stride = stride[0] if isinstance(stride, tuple | list) else stride
+        if name.startswith(("Adaptive", "Flatten", "Linear")):
+            channels, area = attributes.get("out_features", channels), 1.0
+        elif "Transpose" in name or "Upsample" in name:
+            area *= 4
+        elif isinstance(stride, int) and attributes.get("kernel_size") != (1, 1):  # that one is a shortcut
+            area = max(area / stride**2, 1.0)
+        channels = attributes.get("out_channels", channels)
+        weights[id(leaf)] = channels * area
+    return weights
 
 
 def instrument(probe: Probe) -> None:
