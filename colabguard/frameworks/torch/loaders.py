@@ -14,6 +14,7 @@ from torch.utils.weak import WeakIdKeyDictionary
 from colabguard.frameworks.torch import labels, samplers
 from colabguard.frameworks.torch.labels import Label
 from colabguard.records import Change, Fidelity, Kind, Knob, Origin, Phase
+from colabguard.worker import probe as probes
 from colabguard.worker.probe import Probe, plain_fidelity
 
 _ONLY_WITH_WORKERS = {
@@ -94,6 +95,8 @@ def resize(loader: Any, size: int, knob: Knob | None = None) -> bool:
         return False
     _follow_sampler(loader, size)
     sink = _sinks.setdefault(loader, _sink(Label(), sampler))
+    if probes.current and knob and (own := sink.written.get("batch", knob)).name != knob.name:
+        probes.current.emit("stale", **dataclasses.asdict(own))  # else it would be tried as a knob of its own
     if knob := knob or sink.written.get("batch"):
         sink.phase, sink.written["batch"], sink.left["batch"] = knob.phase, knob, size
         _share(sampler, sink)
