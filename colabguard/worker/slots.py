@@ -38,6 +38,7 @@ from colabguard.worker.loops import Pace
 from colabguard.worker.probe import Gauge, Probe
 
 VERSION = 1
+ENCLOSING = "COLABGUARD_LOOP"  # the iteration of the resumable loop that is running, which its scripts inherit
 _WRITE_SPEED = 300e6  # bytes a second, for guessing what the first checkpoint will cost
 _MAIN = "namespace"
 
@@ -74,7 +75,8 @@ class Slots:
     def __init__(self, probe: Probe, what: str, identity: str, size: int = 0) -> None:
         self._probe, self._what, self._identity = probe, what, digest(identity)
         self.rank = int(os.environ.get("RANK") or os.environ.get("LOCAL_RANK") or 0)
-        self.name = _claim(probe, what, self.rank)
+        outer = os.environ.get(ENCLOSING, "").rpartition("@")[0]
+        self.name = f"{outer}+" * bool(outer) + _claim(probe, what, self.rank)
         self._folder = Path(probe.plan.checkpoint_dir or probe.folder)
         self._pace = Pace(probe.plan.checkpoint_every, lambda: 0.01 + size / _WRITE_SPEED)
         self._newest = self._paths(self.rank)[1]
@@ -143,6 +145,11 @@ class Slots:
         for path in self._paths(self.rank):
             if path != self._newest or not self._serial:
                 _remove(path)
+
+    def drop_inner(self) -> None:
+        """Remove the checkpoints of calls within this loop, once its own are past them."""
+        for path in self._folder.glob(f"{self.name}+*-{self.rank}.[ab]"):
+            _remove(path)
 
     @contextlib.contextmanager
     def scratch(self) -> Iterator[Path]:
@@ -232,7 +239,8 @@ def _claim(probe: Probe, what: str, rank: int) -> str:
     while frame := frame.f_back:  # type: ignore[assignment]
         if places.is_users(filename := frame.f_code.co_filename):
             lines.append(("" if places.is_cell(filename) else os.path.basename(filename), frame.f_lineno))
-    base = digest(what, lines, _cell_position(probe), [] if probe.role == "cell" else _arguments(probe))
+    position = _cell_position(probe), os.environ.get(ENCLOSING)
+    base = digest(what, lines, position, [] if probe.role == "cell" else _arguments(probe))
     for number in itertools.count():
         try:
             os.close(

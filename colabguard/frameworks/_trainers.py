@@ -1,0 +1,154 @@
+"""What trainers share that accumulate gradients by themselves, so that a smaller batch keeps the effective one."""
+
+from __future__ import annotations
+
+import dataclasses
+import sys
+from collections.abc import Iterable
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, Any
+
+from colabguard import places
+from colabguard.knobs.fitting import SINK_ONLY
+from colabguard.records import Change, Fidelity, Knob, Origin, Phase, Plan
+from colabguard.worker import sketch
+
+if TYPE_CHECKING:
+    from colabguard.worker.probe import Probe
+
+_NEAR = 3  # a divisor this many times under the ceiling is still worth its slowness
+_COUPLING = ("clip", "siglip", "sentencetransformer", "contrastive", "simclr")
+
+
+@dataclass(frozen=True)
+class Division:
+    """A batch and its accumulation, as written and as they are to run."""
+
+    batch: int
+    accumulation: int
+    size: int
+    steps: int
+
+    @classmethod
+    def of(cls, batch: int, accumulation: int, ceiling: int, plan: Plan, others: Iterable[int] = ()) -> Division:
+        """`others` are the sizes of loaders that run beside this one, and must shrink by the same factor."""
+        ceiling, sizes = max(min(ceiling, batch), 1), [batch, *others]
+        for size in range(ceiling, max(-(-ceiling // _NEAR), min(plan.min_batch, ceiling)) - 1, -1):
+            if batch % size == 0 and all(each % (batch // size) == 0 for each in sizes):
+                return cls(batch, accumulation, size, accumulation * batch // size)
+        return cls(batch, accumulation, ceiling, round(accumulation * batch / ceiling))
+
+    @property
+    def lowers(self) -> bool:
+        return self.size < self.batch
+
+    @property
+    def effective(self) -> int:
+        return self.size * self.steps
+
+    def judge(self, model: Any) -> tuple[Fidelity, str]:
+        written = self.batch * self.accumulation
+        if self.effective != written:
+            why = f"the effective batch is {self.effective}, not {written}: {self.batch} has no divisor that is near"
+            return Fidelity.CHANGED, why
+        modules = list(model.modules())
+        if type(model).__name__.lower().startswith(_COUPLING) and "Classif" not in type(model).__name__:
+            return self.kept(Fidelity.CHANGED, "a contrastive loss compares fewer samples at a time")
+        if any(sketch.is_a(each, "torch.nn.modules.batchnorm", "_BatchNorm") for each in modules):
+            return self.kept(Fidelity.APPROXIMATE, "BatchNorm sees fewer samples at a time")
+        if any(map(_drops, modules)):
+            return self.kept(Fidelity.APPROXIMATE, "dropout draws other masks")
+        return Fidelity.EQUIVALENT, f"the effective batch stays {written}, which gives the same mean loss over samples"
+
+    def kept(self, fidelity: Fidelity, but: str) -> tuple[Fidelity, str]:
+        return fidelity, f"the effective batch stays {self.effective}, but {but}"
+
+    def report(self, probe: Probe, knob: Knob, accumulation: str, verdict: tuple[Fidelity, str]) -> None:
+        """It may be reported again with a worse verdict, which then stands."""
+        probe.changed(Change(knob.name, knob.place, self.batch, self.size, *verdict, "batch"))
+        if self.steps != self.accumulation:
+            probe.changed(Change(accumulation, knob.place, self.accumulation, self.steps, *verdict))
+
+
+class Written:
+    """The values that we replaced, so that a second call starts from what the user wrote."""
+
+    def __init__(self) -> None:
+        self._replaced: dict[tuple[int, str], tuple[Any, Any, Any]] = {}
+
+    def get(self, obj: Any, name: str) -> Any:
+        now = getattr(obj, name)
+        _, old, left = self._replaced.get((id(obj), name), (obj, now, now))
+        return old if now == left else now
+
+    def will_be(self, obj: Any, name: str, value: Any) -> None:
+        if value != getattr(obj, name):
+            self._replaced[id(obj), name] = obj, self.get(obj, name), value
+
+    def set(self, obj: Any, name: str, value: Any) -> None:
+        self.will_be(obj, name, value)
+        setattr(obj, name, value)
+
+
+def batch_knob(probe: Probe, phase: Phase, value: int, name: str, place: str) -> tuple[Knob, int]:
+    """A sink's batch size as written, and its ceiling. A size that a source has lowered is traced back."""
+    knob = Knob("batch", phase, value, name, place, Origin.SINK)
+    if probe.plan.limit(knob) == value and not (phase == "train" and SINK_ONLY in probe.plan.facts):
+        olds = [c.old for c in probe.plan.ceilings if (c.kind, c.new) == ("batch", value) and phase in c.phases]
+        knob = dataclasses.replace(knob, value=max(olds, default=value))
+    return knob, min(value, probe.limit(knob))
+
+
+def named(obj: object, default: str) -> tuple[str, str]:
+    """What the user's code calls an object, and the place of the call that is running."""
+    frame = places.users_frame()
+    if frame is None:
+        return default, ""
+    scopes = (frame.f_locals, frame.f_globals)
+    names = (name for scope in scopes for name, value in list(scope.items()) if value is obj and name[0] != "_")
+    return next(names, default), places.describe(frame.f_code.co_filename, frame.f_lineno)
+
+
+def records_of(objects: Iterable[Any]) -> list[dict[str, Any]]:
+    """What callbacks and modules note in attributes of their own, which no trainer's checkpoint holds."""
+    return [
+        {
+            name: value
+            for name, value in vars(obj).items()
+            if not (name.startswith("_") or sketch.is_size(name) or isinstance(value, str)) and sketch.is_data(value)
+        }
+        if hasattr(obj, "__dict__") and (_is_users(type(obj)) or type(obj).__name__ == "EarlyStoppingCallback")
+        else {}
+        for obj in objects
+    ]
+
+
+def put_records(objects: Iterable[Any], records: list[dict[str, Any]]) -> None:
+    for obj, record in zip(objects, records, strict=False):
+        for name, value in record.items():
+            now = vars(obj).get(name)
+            if isinstance(now, list) and isinstance(value, list):
+                now[:] = value
+            elif isinstance(now, dict) and isinstance(value, dict):
+                sizes = {key: each for key, each in now.items() if sketch.is_size(key)}
+                now.update({**value, **sizes})
+            else:
+                vars(obj)[name] = value
+
+
+def bytes_to_save(model: Any) -> int:
+    """The weights that train, and the two moments that Adam keeps of each."""
+    weights = (each for each in model.parameters() if not sketch.is_a(each, "torch.nn", "UninitializedParameter"))
+    return 3 * sum(each.numel() * each.element_size() for each in weights if each.requires_grad)
+
+
+def _is_users(cls: type) -> bool:
+    file = getattr(sys.modules.get(cls.__module__), "__file__", None)
+    return cls.__module__ == "__main__" or bool(file and places.is_users(file))
+
+
+def _drops(module: Any) -> bool:
+    if "Dropout" in type(module).__name__:
+        return bool(getattr(module, "p", True))
+    rates = (rate for name, rate in vars(module).items() if "drop" in name and type(rate) is float)
+    return any(rates)

@@ -1,0 +1,31 @@
+"""Hugging Face datasets pickle well by themselves, memory-mapped ones by their path. Only the switches need help."""
+
+from __future__ import annotations
+
+from typing import TYPE_CHECKING, Any
+
+import datasets
+
+if TYPE_CHECKING:
+    from colabguard.state.adapters import Adapters
+    from colabguard.worker.probe import Probe
+
+
+def adapt(adapters: Adapters) -> None:
+    adapters.setting("datasets:caching", datasets.is_caching_enabled, _put_caching)
+    adapters.setting("datasets:bars", datasets.are_progress_bars_disabled, _put_bars)
+    adapters.shapes[datasets.Dataset] = lambda rows: (rows.shape, tuple(rows.column_names))
+
+
+def fit_object(obj: object, name: str, probe: Probe) -> bool:
+    """A dataset holds no size of its own."""
+    return issubclass(type(obj), datasets.Dataset)
+
+
+def _put_caching(enabled: Any) -> None:
+    (datasets.enable_caching if enabled else datasets.disable_caching)()
+
+
+def _put_bars(disabled: Any) -> None:
+    if disabled != datasets.are_progress_bars_disabled():
+        (datasets.disable_progress_bars if disabled else datasets.enable_progress_bars)()

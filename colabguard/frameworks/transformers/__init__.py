@@ -1,0 +1,49 @@
+"""Hugging Face transformers: the Trainer lowers its batch, accumulates to make up for it, and resumes."""
+
+from __future__ import annotations
+
+import functools
+import importlib
+import sys
+from types import ModuleType
+from typing import TYPE_CHECKING, Any
+
+from colabguard.worker.sketch import is_a
+
+if TYPE_CHECKING:
+    from colabguard.state.adapters import Adapters
+    from colabguard.worker.probe import Probe
+
+
+def instrument(probe: Probe) -> None:
+    # The package is lazy, and so are we.
+    probe.when_imported("transformers.training_args", functools.partial(_call, "arguments", probe))
+    for part in ("resuming", "sizes"):  # the later hook is the outer one: a resume needs the sizes settled
+        probe.when_imported("transformers.trainer", functools.partial(_call, part, probe))
+
+
+def fit_object(obj: object, name: str, probe: Probe) -> bool:
+    """A Trainer's other attributes only mirror its arguments."""
+    if is_a(obj, "transformers.trainer", "Trainer"):
+        obj, name = vars(obj).get("args"), f"{name}.args"
+    if not is_a(obj, "transformers.training_args", "TrainingArguments"):
+        return False
+    importlib.import_module(f"{__name__}.arguments").fit(obj, name, probe)
+    return True
+
+
+def adapt(adapters: Adapters) -> None:
+    adapters.setting("transformers:bars", lambda: _logging().is_progress_bar_enabled(), _put_bars)
+
+
+def _logging() -> Any:
+    return sys.modules["transformers.utils.logging"]
+
+
+def _put_bars(enabled: bool) -> None:
+    if enabled != _logging().is_progress_bar_enabled():
+        (_logging().enable_progress_bar if enabled else _logging().disable_progress_bar)()
+
+
+def _call(part: str, probe: Probe, module: ModuleType) -> None:
+    importlib.import_module(f"{__name__}.{part}").instrument(probe, module)

@@ -1,0 +1,153 @@
+"""The Trainer as a sink: a smaller batch with more accumulation for training, and a size apart for evaluation."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, Any
+
+from colabguard.frameworks import _trainers
+from colabguard.frameworks import torch as pytorch
+from colabguard.frameworks._trainers import Division, Written
+from colabguard.frameworks.transformers.arguments import EVAL, TRAIN
+from colabguard.knobs.fitting import SINK_ONLY
+from colabguard.records import Change, Fidelity, Knob
+from colabguard.worker import sketch
+from colabguard.worker.probe import plain_fidelity
+
+if TYPE_CHECKING:
+    from colabguard.worker.probe import Probe
+
+_ACCUMULATION = "gradient_accumulation_steps"
+_IGNORED_LABEL = -100
+
+
+@dataclass
+class _Training:
+    knob: Knob
+    division: Division
+    accumulation: str  # its name
+
+
+class Sizes:
+    def __init__(self, probe: Probe) -> None:
+        self._probe = probe
+        self._written = Written()
+        self._training: dict[int, _Training] = {}
+
+    def construct(self, original: Callable[..., Any], trainer: Any, *args: Any, **kwargs: Any) -> None:
+        """What fails between here and train() must leave the batch to us as well."""
+        __tracebackhide__ = True
+        original(trainer, *args, **kwargs)
+        if getattr(trainer, "train_dataset", None) is not None and not _has_own_engine(trainer):
+            self._probe.remember(SINK_ONLY)
+
+    def train(self, original: Callable[..., Any], trainer: Any, *args: Any, **kwargs: Any) -> Any:
+        """Arguments change here and not in the loop, since a resume is decided in between."""
+        __tracebackhide__ = True
+        if _has_own_engine(trainer):
+            return original(trainer, *args, **kwargs)
+        self._probe.remember(SINK_ONLY)
+        name, place = _trainers.named(trainer, "trainer")
+        training = self._divide(trainer, self._written.get(trainer.args, TRAIN), f"{name}.args.{TRAIN}", place)
+        if training.division.lowers:
+            self._written.set(trainer.args, TRAIN, training.division.size)
+            trainer._train_batch_size = trainer.args.train_batch_size
+        self._probe.using((training.knob,))
+        try:
+            return original(trainer, *args, **kwargs)
+        finally:
+            self._training.pop(id(trainer), None)
+
+    def count_steps(self, original: Callable[..., Any], trainer: Any, args: Any, loader: Any, *more: Any) -> Any:
+        """The first sight of the training loader, before anything is computed from its length."""
+        __tracebackhide__ = True
+        training = self._training.get(id(trainer))
+        if training and (size := batch_size(loader)):
+            if size not in (trainer._train_batch_size, training.knob.value):  # a subclass chose it
+                training = self._divide(trainer, size, "the training loader's batch_size", training.knob.place)
+            wanted = size if size == trainer._train_batch_size else training.division.size
+            if not pytorch.resize(base(loader), wanted, training.knob) and wanted != size:
+                self._written.set(args, _ACCUMULATION, training.division.accumulation)
+                self._probe.note("The Trainer's loader fixes its batches when it is built, so they were not lowered.")
+            elif training.division.lowers:
+                self._check_last_batch(training, loader)
+        return original(trainer, args, loader, *more)
+
+    def next_step(self, original: Callable[..., Any], trainer: Any, *args: Any, **kwargs: Any) -> Any:
+        """Where the Trainer counts no labels it averages the parts' means, which is right only for equal parts."""
+        __tracebackhide__ = True
+        if training := self._training.get(id(trainer)):
+            self._probe.using((training.knob,))
+        batches, counted = result = original(trainer, *args, **kwargs)
+        if training and training.division.lowers and counted is None and len(set(map(_weight, batches))) > 1:
+            self._report(training, Fidelity.APPROXIMATE, "parts with fewer labels count as much as the others")
+        return result
+
+    def evaluation_loader(self, original: Callable[..., Any], trainer: Any, *args: Any, **kwargs: Any) -> Any:
+        __tracebackhide__ = True
+        name, place = _trainers.named(trainer, "trainer")
+        arrived = self._written.get(trainer.args, EVAL)
+        knob, size = _trainers.batch_knob(self._probe, "eval", arrived, f"{name}.args.{EVAL}", place)
+        if size < getattr(trainer.args, EVAL):
+            self._written.set(trainer.args, EVAL, size)
+            self._probe.changed(Change(knob.name, place, knob.value, size, *plain_fidelity(knob), "batch"))
+        loader = original(trainer, *args, **kwargs)
+        if now := batch_size(loader):  # it may be one that the Trainer kept, with persistent workers
+            pytorch.resize(base(loader), min(now, trainer.args.eval_batch_size), knob)
+        self._probe.using((knob,))  # a prepared loader reads ahead, so it is over before its last batch is used
+        return loader
+
+    def _divide(self, trainer: Any, batch: int, name: str, place: str) -> _Training:
+        knob, ceiling = _trainers.batch_knob(self._probe, "train", batch, name, place)
+        division = Division.of(knob.value, self._written.get(trainer.args, _ACCUMULATION), ceiling, self._probe.plan)
+        owner = name.rpartition(".")[0] or "args"
+        training = self._training[id(trainer)] = _Training(knob, division, f"{owner}.{_ACCUMULATION}")
+        self._written.set(trainer.args, _ACCUMULATION, division.steps)
+        if division.lowers:
+            division.report(self._probe, knob, training.accumulation, division.judge(trainer.model))
+        return training
+
+    def _check_last_batch(self, training: _Training, loader: Any) -> None:
+        division, samples = training.division, sketch.length(loader.dataset) or 0
+        drops = getattr(base(loader).batch_sampler, "drop_last", False)
+        if drops and (more := samples % division.batch - samples % division.size) > 0:
+            self._report(training, Fidelity.CHANGED, f"dataloader_drop_last now keeps {more} more samples an epoch")
+
+    def _report(self, training: _Training, fidelity: Fidelity, but: str) -> None:
+        division = training.division
+        if division.effective == division.batch * division.accumulation:
+            division.report(self._probe, training.knob, training.accumulation, division.kept(fidelity, but))
+
+
+def instrument(probe: Probe, module: Any) -> None:
+    sizes, trainer = Sizes(probe), module.Trainer
+    # train() goes last: a release that lacks one of the others is then left wholly to the DataLoader's hooks.
+    hooks: dict[str, Any] = {"set_initial_training_values": sizes.count_steps, "get_batch_samples": sizes.next_step}
+    hooks |= {"get_eval_dataloader": sizes.evaluation_loader, "get_test_dataloader": sizes.evaluation_loader}
+    for name, hook in {**hooks, "__init__": sizes.construct, "train": sizes.train}.items():
+        probe.wrap(trainer, name, hook)
+
+
+def base(loader: Any) -> Any:
+    """The DataLoader inside one that accelerate has prepared."""
+    return getattr(loader, "base_dataloader", loader)
+
+
+def batch_size(loader: Any) -> int | None:
+    inner = base(loader)
+    return getattr(inner, "batch_size", None) or getattr(getattr(inner, "batch_sampler", None), "batch_size", None)
+
+
+def _has_own_engine(trainer: Any) -> bool:
+    """DeepSpeed takes the sizes into its own configuration when the Trainer is built."""
+    return bool(getattr(trainer, "is_deepspeed_enabled", False))
+
+
+def _weight(batch: Any) -> int:
+    """How many terms a batch's loss is the mean of."""
+    values = dict(batch) if hasattr(batch, "keys") else {}
+    labels: Any = values.get("labels")
+    if sketch.is_a(labels, "torch", "Tensor"):
+        return int((labels != _IGNORED_LABEL).sum())
+    return next((len(each) for each in values.values() if sketch.is_array(each) and each.ndim), 0)
