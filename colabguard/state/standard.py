@@ -8,6 +8,7 @@ import functools
 import importlib
 import itertools
 import logging
+import marshal
 import pickle
 import sys
 import threading
@@ -24,6 +25,8 @@ _LOGGER_STATE = ("level", "handlers", "filters", "propagate", "disabled")
 def adapt(adapters: Adapters) -> None:
     reducers, patchers = adapters.reducers, adapters.patchers
     reducers[types.ModuleType] = _reduce_module
+    # cloudpickle 3.1.3 drops a code's file name, which tracebacks and inspect.getsource need.
+    reducers[types.CodeType] = lambda code: (marshal.loads, (marshal.dumps(code, 2),))
     reducers[types.CellType] = lambda cell: (_cell, (), _contents(cell), None, None, _fill)
     patchers[types.CellType] = Patcher(_contents, _fill, shallow=True)
     patchers[types.FunctionType] = Patcher(_function_state, _set_function_state, shallow=True)
