@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import sys
 from typing import TYPE_CHECKING, Any
 
 import matplotlib
@@ -15,6 +16,7 @@ def adapt(adapters: Adapters) -> None:
 
     adapters.setting("matplotlib:style", _style, _put_style)
     adapters.setting("matplotlib:backend", _backend, _put_backend)
+    adapters.setting("matplotlib.pyplot:backend loaded", _is_loaded, _load)
     adapters.reducers[matplotlib.RcParams] = lambda params: (
         (_live, ()) if params is matplotlib.rcParams else NotImplemented
     )
@@ -32,6 +34,18 @@ def _style() -> dict[str, Any]:
 
 def _put_style(style: dict[str, Any]) -> None:
     dict.update(matplotlib.rcParams, style)
+
+
+def _is_loaded() -> bool:
+    return sys.modules["matplotlib.pyplot"]._backend_mod is not None
+
+
+def _load(wanted: bool) -> None:
+    """Only then does the notebook draw figures. The inline backend sets a style as it loads, which is undone."""
+    if wanted and not _is_loaded():
+        style = _style()
+        sys.modules["matplotlib.pyplot"]._get_backend_mod()
+        _put_style(style)
 
 
 def _backend() -> str | None:

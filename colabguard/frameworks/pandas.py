@@ -16,7 +16,7 @@ if TYPE_CHECKING:
 def adapt(adapters: Adapters) -> None:
     from pandas._libs.internals import BlockPlacement, BlockValuesRefs
     from pandas.core.internals.blocks import Block
-    from pandas.core.internals.managers import SingleBlockManager
+    from pandas.core.internals.managers import BlockManager, SingleBlockManager
 
     from colabguard.state.adapters import FROZEN
 
@@ -24,6 +24,8 @@ def adapt(adapters: Adapters) -> None:
     adapters.reducers[BlockPlacement] = lambda placement: (BlockPlacement, (placement.indexer,))
     adapters.patchers[BlockValuesRefs] = FROZEN
     adapters.reducers[Block] = lambda block: (type(block), (block.values, block.mgr_locs, block.ndim, block.refs))
+    # A copy of the axes: the kernel's list is patched only after the new manager has been checked against it.
+    adapters.reducers[BlockManager] = lambda manager: (BlockManager, (manager.blocks, list(manager.axes), False))
     adapters.reducers[SingleBlockManager] = lambda manager: (SingleBlockManager, (manager.blocks[0], manager.axes[0]))
     adapters.shapes[pd.DataFrame] = adapters.shapes[pd.Series] = lambda frame: frame.shape
     adapters.setting("pandas:options", _options, _put_options)

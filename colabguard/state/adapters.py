@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import re
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
@@ -78,6 +79,8 @@ class Adapters:
         self.held = ByType()
         # A class or function sent by value -> None, or (function, *arguments) that enters it in a library's registry.
         self.registrations: list[Callable[[Any], tuple[Any, ...] | None]] = []
+        # Of the variables that a library puts into the notebook for its own use in that process.
+        self.private_names: list[re.Pattern[str]] = []
         self.settings: dict[str, Setting] = {}
         # Called before the state is read, to flush what is buffered in writers.
         self.flushers: list[Callable[[], object]] = []

@@ -131,8 +131,10 @@ class Baseline:
         for key in (*assigned, *(key for key in self.variables if key[0] not in self.inputs.scopes)):
             with contextlib.suppress(KeyError):
                 now[key] = scopes.get(key, namespace)
+        private = adapters.current().private_names
         for key, value in now.items():
-            if self.variables.get(key, _MISSING) is not value or self._holds_replaced((value,)):
+            changed = self.variables.get(key, _MISSING) is not value or self._holds_replaced((value,))
+            if changed and not any(pattern.match(str(key[1])) for pattern in private):
                 yield "set", key, value
         yield from (("remove", key) for key in self.variables if key not in now)
 

@@ -5,7 +5,6 @@ from __future__ import annotations
 import bisect
 import contextlib
 import importlib
-import io
 import os
 import sys
 import tempfile
@@ -78,7 +77,7 @@ def _dump(
         except Exception as error:
             if isinstance(error, RecursionError) and not flat:
                 raise
-            what = f"an object that cannot be pickled ({type(error).__name__})"
+            what = f"an object that cannot be pickled ({type(error).__name__}: {error})"[:300]
             if _matters(entry):
                 lost[_label(entry, baseline.inputs)] = what
             entries[number] = (*entry[:2], Lost(what)) if entry[0] in ("set", "extra") else ("skip", None)
@@ -109,9 +108,9 @@ class Decoded:
         self._source, self._inputs, self._home = source, inputs, home
         self.outcome = Outcome(lost=dict(source.meta["lost"]))
         # A module that the cell imported may be found only by the path, directory and environment that it set.
-        with _surroundings(source.meta["process"]):
+        with _surroundings(source.meta["process"]), scopes.muted():
             for name in source.meta["process"].get("reloaded", ()):
-                with contextlib.suppress(Exception), contextlib.redirect_stdout(io.StringIO()):
+                with contextlib.suppress(Exception):
                     importlib.reload(sys.modules[name])
             try:
                 self._entries = self._read(None)
@@ -126,6 +125,8 @@ class Decoded:
             wanted = reader.load()
             if problems and _matters(entry):
                 self.outcome.lost[_label(entry, self._inputs)] = problems[0]
+            if problems and entry[0] == "state":  # the old state is better than a broken one
+                wanted = False
             if wanted and (not problems or _matters(entry) or entry[0] == "extra"):
                 entries.append(entry)
             if problems:

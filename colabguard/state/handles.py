@@ -29,6 +29,7 @@ def adapt(adapters: Adapters) -> None:
     for cls in _FILES:
         adapters.reducers[cls] = _reduce_file
         adapters.patchers[cls] = Patcher(_position, _move, shallow=True)
+    adapters.reducers[io.IOBase] = _reduce_stream
     adapters.reducers[subprocess.Popen] = _reduce_program
     adapters.patchers[subprocess.Popen] = FROZEN
 
@@ -76,6 +77,11 @@ def _reduce_file(file: Any) -> Any:
     if position == -1:
         raise Unmovable("a file in the middle of a for loop")
     return _reopen, (os.readlink(f"/proc/self/fd/{descriptor}"), flags, position, *description, text)
+
+
+def _reduce_stream(stream: Any) -> Any:
+    """A closed gzip file, say, is as good as any other closed file."""
+    return (_closed_file, ("", "rb", None)) if stream.closed and hand_over else NotImplemented
 
 
 def _wrap(descriptor: int, name: Any, mode: str, buffering: int, text: dict[str, Any] | None) -> Any:

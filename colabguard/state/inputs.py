@@ -98,7 +98,8 @@ def load(path: Path, home: Home) -> tuple[Inputs, dict[str, Any]]:
     keys = []
     while (key := reader.load()) is not None:
         try:
-            value = reader.load()
+            with scopes.muted():
+                value = reader.load()
             if reader.load():
                 scopes.put(key, value, home.namespace)
         except Exception as error:
@@ -199,7 +200,7 @@ class _Walk:
         except Exception as error:
             if isinstance(error, RecursionError) and not pickler.flat:
                 raise
-            self._skipped[key] = f"an object that cannot be pickled ({type(error).__name__})"
+            self._skipped[key] = f"an object that cannot be pickled ({type(error).__name__}: {error})"[:300]
             return False
         # A module's variable that cannot move keeps the value that importing gives it.
         pickler.dump(not pickler.problems or key[0] == scopes.NOTEBOOK)

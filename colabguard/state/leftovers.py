@@ -24,8 +24,7 @@ def adapt(adapters: Adapters) -> None:
     reducers: dict[Any, Any] = {re.Match: _reduce_match, types.GeneratorType: _reduce_generator}
     reducers[ThreadPoolExecutor] = _reduce_executor
     reducers["_asyncio.Future"] = _reduce_future
-    if sqlite3 := sys.modules.get("sqlite3"):  # IPython has imported it, unless this Python has none
-        reducers |= {sqlite3.Connection: _reduce_connection, sqlite3.Cursor: _reduce_cursor}
+    reducers |= {"sqlite3.Connection": _reduce_connection, "sqlite3.Cursor": _reduce_cursor}
     for cls, reducer in reducers.items():
         adapters.reducers[cls] = reducer
         adapters.patchers[cls] = FROZEN

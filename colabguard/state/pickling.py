@@ -80,7 +80,10 @@ class Pickler(cloudpickle.Pickler):
         limit = sys.getrecursionlimit()
         sys.setrecursionlimit(min(limit, _DEEPEST))
         try:
-            self.dump(Call(operator.itemgetter(0), _Listed(self._then_fill(value))) if self.flat else value)
+            # Past cloudpickle's dump, which hides a RecursionError.
+            pickle.Pickler.dump(
+                self, Call(operator.itemgetter(0), _Listed(self._then_fill(value))) if self.flat else value
+            )
         finally:
             sys.setrecursionlimit(limit)
 
@@ -124,6 +127,8 @@ class Pickler(cloudpickle.Pickler):
                 return _registered(obj, self._reduce_function(obj), self._registrations)
             if issubclass(cls, type):
                 return _registered(obj, classes.amend(obj, super().reducer_override(obj)), self._registrations)
+        if cls.__module__ == "colabguard.knobs.opening" and hasattr(obj, "__wrapped__"):
+            return identity, (obj.__wrapped__,)  # the guard's open(), which a logger's file handler keeps
         reducer = self._reducer_for(cls)
         value = reducer(obj) if reducer else NotImplemented
         if value is NotImplemented:

@@ -179,6 +179,7 @@ class _Walker:
         magic = texts[0] if texts and method.endswith("_magic") else None
         if magic:
             self.reach.magics.add(magic)
+            self.reach.reads.update(["_dh"] if magic == "cd" else ())  # the history of directories, for `%cd -`
             self.reach.everything |= magic in _DYNAMIC_MAGICS or (magic == "run" and "-i" in texts[1].split())
         if magic in ("time", "capture") and not (magic == "capture" and len(texts) < 3):
             with contextlib.suppress(SyntaxError):

@@ -7,11 +7,12 @@ from __future__ import annotations
 
 import contextlib
 import enum
+import functools
 import importlib
-import io
 import logging
 import re
 import sys
+import threading
 import types
 from collections.abc import Iterable, Iterator
 from typing import Any
@@ -64,8 +65,25 @@ def owner(scope: str) -> Any:
 
 def quiet_import(name: str) -> types.ModuleType:
     """Import what the other side has imported already, and has shown the output of."""
-    with contextlib.redirect_stdout(io.StringIO()):
+    with muted():
         return importlib.import_module(name)
+
+
+@contextlib.contextmanager
+def muted() -> Iterator[None]:
+    """The streams stay the same objects, since a module may give them to a logger as it is imported."""
+    thread = threading.get_ident()
+
+    def write(original: Any, text: str) -> Any:
+        return len(text) if threading.get_ident() == thread else original(text)
+
+    with contextlib.ExitStack() as undo:
+        for stream in (sys.stdout, sys.stderr):
+            with contextlib.suppress(TypeError):  # it takes no attributes
+                own = vars(stream)
+                undo.callback(own.update, write=own["write"]) if "write" in own else undo.callback(own.pop, "write")
+                own["write"] = functools.partial(write, stream.write)
+        yield
 
 
 def variables(scope: str, namespace: dict[str, Any]) -> dict[str, Any]:

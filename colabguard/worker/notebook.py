@@ -78,6 +78,8 @@ class Likeness:
         shell.execution_count = count
         if self.has_kernel:
             shell.kernel = types.SimpleNamespace(shell=shell)
+            for each in ("ipykernel", "ipykernel.zmqshell"):
+                sys.modules.setdefault(each, _OnDemand(each))
         else:
             shell.display_formatter.active_types = ["text/plain"]
         shell.InteractiveTB.set_mode(self.traceback_mode)
@@ -97,6 +99,17 @@ class Likeness:
         for name in sorted(self.colab_modules):
             _import_or_stand_in(name)
         return shell
+
+
+class _OnDemand(types.ModuleType):
+    """Libraries tell a notebook by these modules being loaded. Few use them, and loading them is slow."""
+
+    def __getattr__(self, name: str) -> Any:
+        if name.startswith("__") and name not in ("__path__", "__version__"):
+            raise AttributeError(name)
+        if sys.modules.get(self.__name__) is self:
+            del sys.modules[self.__name__]
+        return getattr(importlib.import_module(self.__name__), name)
 
 
 def _added_printers(shell: Any) -> Iterator[tuple[str, str, str, bytes]]:
@@ -218,9 +231,20 @@ class Relay:
                 return self._call("colab", module.__name__, _name, args, kwargs)
 
             relayed.__module__, relayed.__name__, relayed.__qualname__ = module.__name__, name, name
+            if isinstance(original, types.FunctionType) and not original.__closure__:
+                _redirect(original, relayed)  # for all that hold it already
+                continue
             setattr(module, name, relayed)
             namespace = self._shell.user_ns
             namespace.update({key: relayed for key, value in namespace.items() if original and value is original})
+
+
+def _redirect(function: types.FunctionType, target: Call) -> None:
+    def forward(*args: Any, _colabguard_target: Any, **kwargs: Any) -> Any:
+        return _colabguard_target(*args, **kwargs)
+
+    function.__code__, function.__defaults__ = forward.__code__, None
+    function.__kwdefaults__ = {"_colabguard_target": target}
 
 
 class _Comm:

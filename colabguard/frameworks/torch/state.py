@@ -5,6 +5,7 @@ from __future__ import annotations
 import functools
 import io
 import itertools
+import re
 import warnings
 from typing import Any
 
@@ -16,6 +17,7 @@ from colabguard.state.adapters import ATTRIBUTES, FROZEN, Adapters, Patcher, Unm
 from colabguard.state.memory import Bytes, Span
 
 _HOOKS = ("_backward_hooks", "_post_accumulate_grad_hooks")
+_DYNAMOS = re.compile(r"__+(?:builtins_dict|compiled_fn|resume_at|import|unnamed_scope|gen_rand)_|\w*_\d{9,}_c\d+$")
 
 
 def adapt(adapters: Adapters) -> None:
@@ -43,6 +45,8 @@ def adapt(adapters: Adapters) -> None:
     reducers[torch.utils.data.DataLoader] = _reduce_loader
     patchers[torch.utils.data.DataLoader] = Patcher(_loader_state, _put_loader_state, shallow=True)
     reducers[torch.utils.data.dataloader._BaseDataLoaderIter] = _refuse_iterator
+
+    adapters.private_names.append(_DYNAMOS)
 
     handle = torch.utils.hooks.RemovableHandle
     adapters.setting("torch:hook ids", lambda: handle.next_id, lambda number: setattr(handle, "next_id", number))
@@ -100,7 +104,7 @@ def _is_dense(tensor: Any) -> bool:
 
 
 def _geometry(tensor: Any) -> tuple[Any, ...]:
-    return tensor.untyped_storage(), tensor.dtype, tensor.storage_offset(), tuple(tensor.shape), tensor.stride()
+    return tensor.untyped_storage(), tensor.dtype, tensor.storage_offset(), tuple(tensor.size()), tensor.stride()
 
 
 def _state(tensor: Any) -> tuple[Any, ...]:
@@ -156,7 +160,8 @@ def _put_state(tensor: Any, state: tuple[Any, ...]) -> None:
             for name, value in zip(_HOOKS, hooks, strict=True):
                 if value is not getattr(tensor, name, None):
                     setattr(tensor, name, value)
-        if grad is not None or tensor.is_leaf:
+        # The same gradient may have changed its type or device too, and gets a patch of its own.
+        if (grad is not None or tensor.is_leaf) and (not tensor.is_leaf or tensor.grad is not grad):
             tensor.grad = grad
     tensor.__dict__ = dict(attributes)
 

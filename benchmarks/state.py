@@ -1,0 +1,139 @@
+"""What it costs to get variables into a guarded cell and its changes out, in a real kernel.
+
+    python benchmarks/state.py [--rounds N] [--gigabytes G] [--scale S]
+
+The things compared take turns, and each figure is a median with its range. It needs Linux, NumPy, and free RAM and
+temporary disk space of about 1.5 times --gigabytes. The exit status is 1 if a target is missed.
+"""
+
+from __future__ import annotations
+
+import argparse
+import contextlib
+import statistics
+import sys
+import tempfile
+import threading
+import time
+from collections.abc import Callable
+from pathlib import Path
+
+sys.path.insert(0, str(Path(__file__).parents[1] / "tests"))
+from notebook_kernel import Kernel
+
+EMPTY_TARGET, SPAWN_TARGET, RAM_TARGET = 0.3, 5.0, 0.10
+GROWTH_TARGET = 15  # "about ten times", with room for the processor's caches
+
+# name -> the smaller size, a set-up and a cell for a size n
+KINDS: dict[str, tuple[int, Callable[[int], str], Callable[[int], str]]] = {
+    "strings": (100_000, lambda n: f"data = [str(i) for i in range({n})]", lambda _: "data.append('x')"),
+    "objects": (100_000, lambda n: f"data = [Row(i) for i in range({n})]", lambda _: "data[0].value += 1"),
+    "new objects": (100_000, lambda _: "data = None", lambda n: f"data = [Row(i) for i in range({n})]"),
+    "small arrays": (10_000, lambda n: f"data = [np.ones(8) for _ in range({n})]", lambda _: "data[0] += 1"),
+    "variables": (
+        500,
+        lambda n: f"globals().update((f'v{{i}}', [i]) for i in range({n}))",
+        lambda n: "data = [" + ", ".join(f"v{i}" for i in range(n)) + "]",
+    ),
+    "bytes": (50_000_000, lambda n: f"data = np.ones({n}, 'u1')", lambda _: "data += 1"),
+}
+ROW = "import numpy as np\nclass Row:\n    def __init__(self, value):\n        self.value = value"
+
+
+def timed(kernel: Kernel, cell: str, start: str) -> float:
+    began = time.perf_counter()
+    kernel.guard(cell, f"--start {start}")
+    seconds = time.perf_counter() - began
+    used = kernel.last_run()["attempts"][0]["start"]
+    if used != start:
+        raise SystemExit(f"The cell started by {used}, not by {start}.")
+    return seconds
+
+
+def spread(values: list[float], unit: str = "") -> str:
+    return f"{statistics.median(values):.2f}{unit} ({min(values):.2f}-{max(values):.2f})"
+
+
+def judge(what: str, values: list[float], target: float, unit: str) -> bool:
+    met = statistics.median(values) <= target
+    print(f"{what:58}{spread(values, unit):24} at most {target:g}{unit}: {'met' if met else 'MISSED'}", flush=True)
+    return met
+
+
+def anonymous(kernel: Kernel) -> int:
+    """Of the kernel and all below it. Spawned processes share none, so the sum is right."""
+    total = 0
+    for process in (kernel.process, *kernel.descendants()):
+        with contextlib.suppress(OSError, IndexError):
+            total += int(Path(f"/proc/{process.pid}/status").read_text().split("RssAnon:")[1].split()[0]) * 1024
+    return total
+
+
+def with_peak(kernel: Kernel, cell: str) -> tuple[float, int]:
+    """The time of a spawned cell, and the most anonymous memory that it added."""
+    samples, done = [anonymous(kernel)], threading.Event()
+
+    def sample() -> None:
+        while not done.wait(0.02):
+            samples.append(anonymous(kernel))
+
+    sampler = threading.Thread(target=sample)
+    sampler.start()
+    try:
+        return timed(kernel, cell, "spawn"), max(samples) - samples[0]
+    finally:
+        done.set()
+        sampler.join()
+
+
+def large_arrays(kernel: Kernel, rounds: int, size: int) -> list[bool]:
+    kernel.ok(f"large = [np.ones({size // 8}, 'u1') for _ in range(8)]\nsmall = [np.ones(8, 'u1')]")
+    seconds, shares = [], []
+    for _ in range(rounds):
+        (base_time, _), (all_time, peak) = (
+            with_peak(kernel, f"total = sum(int(each.max()) for each in {name})") for name in ("small", "large")
+        )
+        seconds.append(all_time - base_time)
+        shares.append(100 * peak / size)
+    kernel.ok("del large")
+    what = f"{size / 1e9:g} GB of arrays by spawn"
+    return [
+        judge(f"{what}, beyond imports", seconds, SPAWN_TARGET, " s"),
+        judge(f"{what}, extra peak anonymous RAM", shares, 100 * RAM_TARGET, "%"),
+    ]
+
+
+def growth(kernel: Kernel, rounds: int, scale: float, kind: str, start: str) -> bool:
+    """Whole times, start-up included: taking that off would divide by little more than noise."""
+    size, set_up, cell = KINDS[kind]
+    size = int(size * scale)
+    times: dict[int, list[float]] = {size: [], 10 * size: []}
+    for _ in range(rounds):
+        for n, found in times.items():
+            kernel.reset()
+            kernel.ok(f"{ROW}\n{set_up(n)}")
+            found.append(timed(kernel, cell(n), start))
+    small, large = times.values()
+    what = f"{size:,} {kind} x 10 by {start}, {statistics.median(large):.1f} s"
+    return judge(what, [b / a for a, b in zip(small, large, strict=True)], GROWTH_TARGET, "x")
+
+
+def main() -> int:
+    parser = argparse.ArgumentParser(description=__doc__.partition("\n")[0])
+    parser.add_argument("--rounds", type=int, default=3)
+    parser.add_argument("--gigabytes", type=float, default=2)
+    parser.add_argument("--scale", type=float, default=1, help="of the sizes that are compared with ten times as much")
+    options = parser.parse_args()
+    with tempfile.TemporaryDirectory() as root, contextlib.closing(Kernel(root)) as kernel:
+        kernel.ok(ROW)
+        timed(kernel, "pass", "fork")  # the first run imports the guard
+        empty = [timed(kernel, "pass", "fork") for _ in range(3 * options.rounds)]
+        met = [judge("An empty cell by fork", empty, EMPTY_TARGET, " s")]
+        met += large_arrays(kernel, options.rounds, int(options.gigabytes * 1e9))
+        for kind in KINDS:
+            met += [growth(kernel, options.rounds, options.scale, kind, start) for start in ("fork", "spawn")]
+    return 0 if all(met) else 1
+
+
+if __name__ == "__main__":
+    raise SystemExit(main())
