@@ -1,0 +1,167 @@
+"""JAX: arrays, keys, jitted functions, pytree classes and flags. Its sizes are plain variables, found as any other."""
+
+from __future__ import annotations
+
+import enum
+import importlib
+import sys
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    from colabguard.state.adapters import Adapters
+
+_BEFORE_START = ("jax_platforms", "jax_platform_name", "jax_num_cpu_devices")
+
+
+def is_imported() -> bool:
+    return all(name in vars(sys.modules["jax"]) for name in ("jit", "numpy", "random", "tree_util"))
+
+
+def fork_hazard() -> str | None:
+    return "JAX has started" if _backends() else None
+
+
+def kernel_bound() -> str | None:
+    platforms = {backend.platform for backend in _backends().values()}
+    if "tpu" in platforms:
+        return "the kernel holds the TPU"
+    return "JAX's memory pool in the kernel holds the GPU" if platforms - {"cpu"} else None
+
+
+def adapt(adapters: Adapters) -> None:
+    import jax
+
+    from colabguard.state.adapters import FROZEN
+    from colabguard.state.pickling import Lost
+
+    array, jitted = _private("array").ArrayImpl, type(jax.numpy.tanh)
+    reducers = adapters.reducers
+    reducers[array] = _reduce_array
+    reducers[jax.Array] = _reduce_key
+    reducers[jax.core.Tracer] = lambda _: (Lost, ("a tracer that leaked from a JAX transformation",))
+    reducers[jax.Device] = lambda device: (_device, (device.platform, device.id, _start_flags()))
+    reducers[jitted] = _reduce_jitted
+    reducers[jax.custom_jvp] = reducers[jax.custom_vjp] = _by_name
+    reducers[jax.numpy.ufunc] = _reduce_ufunc
+    for cls in (array, jax.Array, jax.core.Tracer, jax.Device, jitted, jax.numpy.ufunc, jax.sharding.Sharding):
+        adapters.patchers[cls] = FROZEN
+    adapters.shapes[array] = lambda each: (each.shape, str(each.dtype))
+    adapters.registrations.append(_pytree_registration)
+    adapters.setting("jax:flags", _flags, _put_flags)
+
+
+def _private(name: str) -> Any:
+    return importlib.import_module(f"jax._src.{name}")
+
+
+def _backends() -> dict[str, Any]:
+    """Those that have started. Asking in any public way would start them."""
+    return getattr(sys.modules.get("jax._src.xla_bridge"), "_backends", {})
+
+
+def _flags() -> dict[str, Any]:
+    plain = (type(None), bool, int, float, str, enum.Enum)
+    return {name: value for name, value in sys.modules["jax"].config.values.items() if isinstance(value, plain)}
+
+
+def _put_flags(flags: dict[str, Any]) -> None:
+    now = _flags()
+    for name, value in flags.items():
+        if now.get(name) != value and not (name in _BEFORE_START and _backends()):
+            sys.modules["jax"].config.update(name, value)
+
+
+def _start_flags() -> tuple[tuple[str, Any], ...]:
+    """Variables arrive before settings do, and the first array starts JAX."""
+    holders = sys.modules["jax"].config._value_holders
+    return tuple((name, holders[name].value) for name in _BEFORE_START if name in holders)
+
+
+def _started(flags: tuple[tuple[str, Any], ...]) -> Any:
+    import jax
+
+    if not _backends():
+        _put_flags(dict(flags))
+    return jax
+
+
+def _device(platform: str, number: int, flags: Any) -> Any:
+    return next(device for device in _started(flags).devices(platform) if device.id == number)
+
+
+def _reduce_array(array: Any) -> Any:
+    import numpy as np
+
+    if array.is_deleted():  # it was donated
+        return _deleted, (_start_flags(),)
+    return _array, (np.asarray(array), array.weak_type, array.sharding if array.committed else None, _start_flags())
+
+
+def _array(values: Any, weak: bool, sharding: Any, flags: Any) -> Any:
+    jax = _started(flags)
+    with _private("config").enable_x64(True):  # that flag may be yet to arrive
+        array = jax.device_put(values, sharding)
+        return _private("lax.lax")._convert_element_type(array, array.dtype, weak_type=True) if weak else array
+
+
+def _deleted(flags: Any) -> Any:
+    array = _started(flags).numpy.zeros(1)
+    array.delete()
+    return array
+
+
+def _reduce_key(key: Any) -> Any:
+    import jax
+
+    if not jax.dtypes.issubdtype(key.dtype, jax.dtypes.prng_key):
+        return NotImplemented
+    return _key, (jax.random.key_data(key), str(jax.random.key_impl(key)))
+
+
+def _key(data: Any, implementation: str) -> Any:
+    return sys.modules["jax"].random.wrap_key_data(data, impl=implementation)
+
+
+def _by_name(function: Any) -> Any:
+    from colabguard.state.pickling import is_importable
+
+    return function.__qualname__ if hasattr(function, "__qualname__") and is_importable(function) else NotImplemented
+
+
+def _reduce_ufunc(function: Any) -> Any:
+    module = sys.modules["jax.numpy"]
+    known = getattr(module, function.__name__, None) is function
+    return (getattr, (module, function.__name__)) if known else NotImplemented
+
+
+def _reduce_jitted(function: Any) -> Any:
+    """It is compiled again on the other side."""
+    if (name := _by_name(function)) is not NotImplemented:
+        return name
+    info = function._jit_info
+    names = ("static_argnums", "static_argnames", "donate_argnums", "donate_argnames", "keep_unused", "backend")
+    options = {name: getattr(info, name) for name in (*names, "device")}
+    options["compiler_options"] = dict(info.compiler_options_kvs) or None
+    for side in ("in_shardings", "out_shardings"):
+        leaves = getattr(info, f"{side}_leaves")
+        if not any(type(leaf).__name__ == "UnspecifiedValue" for leaf in leaves) and not (info.device or info.backend):
+            options[side] = getattr(info, f"{side}_treedef").unflatten(leaves)
+    return _jit, (function._fun, options)
+
+
+def _jit(function: Any, options: dict[str, Any]) -> Any:
+    import jax
+
+    return jax.jit(function, **options)
+
+
+def _pytree_registration(definition: Any) -> tuple[Any, ...] | None:
+    entry = _private("tree_util")._registry.get(definition)
+    return entry and (_register_pytree, entry.to_iter, entry.from_iter)
+
+
+def _register_pytree(cls: type, flatten: Any, unflatten: Any) -> None:
+    import jax
+
+    if cls not in _private("tree_util")._registry:
+        jax.tree_util.register_pytree_node(cls, flatten, unflatten)

@@ -1,0 +1,301 @@
+"""Keras in a real kernel. Each spawn imports TensorFlow, so each guarded cell checks many things."""
+
+import importlib.util
+
+import pytest
+from frameworks.keras_attempt import IMPORT
+
+pytestmark = pytest.mark.skipif(not importlib.util.find_spec("tensorflow"), reason="needs TensorFlow")
+
+SETUP = f"""
+{IMPORT}
+import os, numpy as np, tensorflow as tf, keras
+from keras import layers
+x = np.random.default_rng(0).random((128, 8), "float32")
+y = x.sum(axis=1, keepdims=True)
+
+def small():
+    keras.utils.set_random_seed(1)
+    model = keras.Sequential([keras.Input((8,)), layers.Dense(4), layers.Dropout(0.2), layers.Dense(1)])
+    model.compile("adam", "mse")
+    return model
+
+def equal(one, other):
+    pairs = zip(one.variables + one.optimizer.variables, other.variables + other.optimizer.variables, strict=True)
+    return all(np.array_equal(a.numpy(), b.numpy()) for a, b in pairs)
+"""
+
+
+@pytest.fixture
+def notebook(kernel):
+    kernel.ok(SETUP)
+    return kernel
+
+
+def test_models_train_as_they_do_unguarded(notebook):
+    notebook.ok("""
+        @keras.saving.register_keras_serializable("mine")
+        class Scale(layers.Layer):
+            def call(self, x):
+                self.last = x
+                return 2 * x
+
+        class Net(keras.Model):
+            def __init__(self, parts):
+                super().__init__()
+                self.parts = parts
+            def call(self, x):
+                self.add_loss(0.01 * keras.ops.mean(x))
+                return self.parts["head"](self.parts["body"](x))
+
+        class Doubled(keras.metrics.Mean):
+            def update_state(self, true, predicted, sample_weight=None):
+                super().update_state(2 * predicted)
+
+        def make():
+            keras.utils.set_random_seed(1)
+            first = out = keras.Input((8,))
+            for _ in range(150):  # deeper than a pickle can nest
+                out = layers.Identity()(out)
+            body = keras.Model(first, layers.Dropout(0.3)(layers.Dense(4)(Scale()(out))) + 1)
+            net = Net({"body": body, "head": layers.Dense(1)})
+            net.compile(keras.optimizers.AdamW(0.01), lambda a, b: (a - b) ** 2, metrics=[Doubled()])
+            return net
+
+        twin, model = make(), make()
+        optimizer, body, pid = model.optimizer, model.parts["body"], os.getpid()
+        kernel_of = body.layers[-2].kernel
+        stop = keras.callbacks.EarlyStopping("loss", patience=9, restore_best_weights=True)
+        keras.utils.get_custom_objects()["tripled"] = lambda x: 3 * x
+        keras.mixed_precision.set_global_policy("mixed_bfloat16")
+        expected = twin.fit(x, y, epochs=2, shuffle=False, verbose=0).history
+        keras.utils.set_random_seed(5)
+        draws = [keras.random.normal([2]).numpy().tolist() + tf.random.normal([2]).numpy().tolist() for _ in range(3)]
+        keras.utils.set_random_seed(5)
+        draw = lambda: keras.random.normal([2]).numpy().tolist() + tf.random.normal([2]).numpy().tolist()
+        drawn = [draw()]
+    """)
+    reply = notebook.guard("""
+        drawn.append(draw())
+        assert os.getpid() != pid and layers.Dense(1).compute_dtype == "bfloat16"
+        keras.mixed_precision.set_global_policy("float32")
+        history = model.fit(x, y, epochs=2, shuffle=False, callbacks=[stop], verbose=2)
+        fresh = keras.Sequential([Scale(), layers.Dense(1)])
+        assert keras.saving.get_registered_object("tripled")(1) == 3
+        fresh.compile("sgd", "mse")
+        saver = keras.callbacks.ModelCheckpoint("best.keras", "loss", save_best_only=True)
+        board = keras.callbacks.TensorBoard("logs")
+        fresh.fit(x, y, callbacks=[saver], shuffle=False)
+    """)
+    assert "4/4 - " in reply.stdout and "4/4 ━━━━━━━━━━━━━━━━━━━━" in reply.text and "WARNING:t" not in reply.text
+    run = notebook.last_run()
+    assert run["attempts"][0]["steps"] == 12 and not run["notes"], run["report"]
+    notebook.ok("""
+        drawn.append(draw())
+        assert drawn == draws and keras.mixed_precision.global_policy().name == "float32"
+        assert model.optimizer is optimizer and model.parts["body"] is body and body.layers[-2].kernel is kernel_of
+        assert equal(model, twin) and history is model.history and history.history["loss"] == expected["loss"]
+        assert stop.best == min(expected["loss"]) and stop.model is model and saver.best > 0
+        assert layers.Dense(1).name not in {layer.name for layer in fresh.layers}
+        assert len(body.get_config()["layers"]) == len(body.operations)
+        assert type(keras.saving.load_model("best.keras").layers[0]) is Scale
+        for each in (model, twin, fresh):
+            each.fit(x, y, shuffle=False, verbose=0)
+        assert equal(model, twin) and int(fresh.optimizer.iterations) == 8
+    """)
+    second = """
+        for each in pair:
+            each.fit(x, y, shuffle=False, verbose=0)
+            each.parts["body"].trainable = False
+            each.compile("sgd", "mae")
+    """
+    notebook.guard("        pair = [model]" + second)
+    notebook.ok("        pair = [twin]" + second)
+    notebook.ok("""
+        assert model.optimizer is not optimizer and int(optimizer.iterations) == 16 and not kernel_of.trainable
+        assert len({each.fit(x, y, shuffle=False, verbose=0).history["loss"][0] for each in (model, twin)}) == 1
+        assert equal(model, twin)
+    """)
+
+
+def test_a_fit_that_runs_out_of_memory_goes_on_with_a_smaller_batch(notebook):
+    notebook.ok("""
+        class Greedy(layers.Layer):
+            "20 MB a sample, from the third epoch on."
+            def build(self, shape):
+                self.width = self.add_weight((), "zeros", "int32", trainable=False)
+            def call(self, x):
+                return x + 1e-9 * tf.reduce_mean(tf.random.uniform([tf.shape(x)[0], self.width + 1]))
+
+        def begin(epoch, logs):
+            print(epoch, file=open("epochs", "a"), flush=True)
+            model.layers[0].width.assign(5_000_000 * (epoch >= 2))
+
+        model = keras.Sequential([keras.Input((8,)), Greedy(), layers.Dense(1)])
+        model.compile("adam", "mse", jit_compile=False)
+        train = tf.data.Dataset.from_tensor_slices((x[:64], y[:64])).batch(64).map(lambda a, b: (a - 0.5, b)).repeat()
+    """)
+    notebook.guard(
+        """
+        begins = keras.callbacks.LambdaCallback(on_epoch_begin=begin)
+        history = model.fit(train, epochs=3, steps_per_epoch=1, verbose=0, callbacks=[begins])
+        """,
+        "--ram-limit 1300MB --checkpoint-every 0",
+    )
+    run = notebook.last_run()
+    last = run["attempts"][-1]
+    changes = {change["name"]: change["new"] for change in last["changes"]}
+    size = changes["train.batch()"]
+    assert run["attempts"][0]["cause"] == "host_oom" and last["resumed"] == "epoch 3 of fit()", run["report"]
+    assert changes["fit(steps_per_epoch=)"] == last["steps"] == -(-64 // size)
+    assert (notebook.cwd / "epochs").read_text().split() == ["0", "1"] + ["2"] * len(run["attempts"])
+    assert notebook.value("history.epoch, len(history.history['loss']), len(next(iter(train))[0])") == (
+        [0, 1, 2],
+        3,
+        size,
+    )
+
+
+def test_sizes_of_arrays(notebook):
+    notebook.ok("""
+        model, plain = small(), small()
+        seen = []
+        watch = keras.callbacks.LambdaCallback(on_test_batch_begin=lambda *_, **__: seen.append(1))
+        with attempt() as first:
+            model.fit(x, y, epochs=2, shuffle=False, verbose=0, validation_data=(x, y), validation_batch_size=64)
+        plain.fit(x, y, epochs=2, shuffle=False, verbose=0)
+        assert equal(model, plain) and not first.changes and not first.notes
+        assert first.knobs == {("fit(batch_size=)", "train", 32), ("fit(validation_batch_size=)", "eval", 64)}
+        assert [first.gauges[name] for name in ("STEPS", "BATCHES", "PASSES", "LENGTH")] == [8, 12, 2, 4]
+
+        with attempt(batch(32, 8)) as heard:
+            model.fit(x, y, verbose=0, validation_data=(x, y), validation_batch_size=64, callbacks=[watch])
+        assert heard.changes == [("fit(batch_size=)", 32, 8)] and (heard.gauges["STEPS"], len(seen)) == (16, 2)
+
+        with attempt(batch(32, 8, "eval")) as heard:
+            model.fit(x, y, verbose=0, validation_split=0.25, callbacks=[watch])
+            model.evaluate(x, y, verbose=0)
+            assert model.predict(x, 32, verbose=0).shape == (128, 1)
+        assert [change[0] for change in heard.changes] == [
+            "fit(validation_batch_size=)", "evaluate(batch_size=)", "predict(batch_size=)"
+        ]
+        assert (heard.gauges["STEPS"], heard.gauges["BATCHES"]) == (3, 3 + 4 + 16 + 16)
+
+        def train(size):
+            model.fit(x, y, batch_size=size, steps_per_epoch=64 // size, verbose=0)
+            model.fit(x, y, batch_size=size, steps_per_epoch=2, verbose=0)
+
+        with attempt() as first:
+            train(32)
+        with attempt(batch(32, 8), facts=first.facts) as heard:
+            train(8)  # lowered at its source
+        assert heard.changes == [("fit(steps_per_epoch=)", 2, 8)] and heard.gauges["STEPS"] == 16
+        assert heard.knobs == {("fit(batch_size=)", "train", 32)}
+    """)
+
+
+def test_sizes_of_py_datasets_and_image_folders(notebook):
+    notebook.ok("""
+        class Batches(keras.utils.PyDataset):
+            def __init__(self, fixed=False, **options):
+                super().__init__(**options)
+                self.batch_size, self.fixed = 32, fixed
+            def __len__(self):
+                return 4 if self.fixed else 128 // self.batch_size
+            def __getitem__(self, index):
+                part = slice(index * self.batch_size, (index + 1) * self.batch_size)
+                return x[part], y[part]
+
+        model, data, rigid = small(), Batches(workers=6), Batches(True)
+        with attempt(batch(32, 16), ceiling("workers", 6, 2)) as heard:
+            model.fit(data, verbose=0)
+            model.fit(rigid, verbose=0)
+        assert heard.changes == [("data.batch_size", 32, 16), ("data.workers", 6, 2)] and heard.gauges["STEPS"] == 12
+        assert (data.workers, rigid.batch_size) == (2, 32) and "rigid.batch_size cannot be lowered" in heard.notes[0]
+
+        for number in range(16):
+            os.makedirs(f"images/{number % 2}", exist_ok=True)
+            keras.utils.save_img(f"images/{number % 2}/{number}.png", np.full((4, 4, 3), number), scale=False)
+        model = keras.Sequential([layers.Flatten(), layers.Dense(1)])
+        model.compile("sgd", "mae")
+        for size, changes in [(16, [("images.batch()", 16, 8)]), (8, [])]:
+            with attempt(batch(16, 8)) as heard:
+                images = keras.utils.image_dataset_from_directory("images", batch_size=size, image_size=(4, 4))
+                model.fit(images, verbose=0)
+            assert (heard.changes, heard.gauges["STEPS"], images.class_names) == (changes, 2, ["0", "1"])
+    """)
+
+
+RESUMABLE = """
+    class Stop(keras.callbacks.Callback):
+        def on_epoch_begin(self, epoch, logs=None):
+            begun.append(epoch)
+            if len(begun) == fails_at:
+                raise MemoryError
+
+    def work(failing=0, data=x, make=small, more=(), folder="saved", every=0):
+        global begun, fails_at, model, histories
+        begun, fails_at, model, histories = [], failing, make(), []
+        with contextlib.suppress(MemoryError), attempt(checkpoint_dir=folder, checkpoint_every=every) as heard:
+            for _ in range(2):
+                slower = keras.callbacks.ReduceLROnPlateau("loss", patience=2, min_delta=99)
+                callbacks = [Stop(), slower, keras.callbacks.CSVLogger("log.csv"), *more]
+                histories.append(model.fit(data, y, epochs=3, shuffle=False, verbose=0, callbacks=callbacks).history)
+        return heard
+
+    def lazy():
+        keras.utils.set_random_seed(1)
+        model = keras.Sequential([layers.Dense(2), layers.Dropout(0.5), layers.Dense(1)])
+        model.compile("adam", "mse")
+        return model
+
+    def again(*plans):
+        "From one line, as the attempts of a cell are."
+        return [(work(**plan), list(begun), model, histories) for plan in plans]
+"""
+
+
+@pytest.mark.parametrize("make", ["small", "lazy"])
+def test_a_resumed_fit_ends_as_an_unbroken_one(notebook, make):
+    notebook.ok(RESUMABLE)
+    notebook.ok(f"""
+        plans = [dict(folder=None), dict(failing=6), {{}}]
+        unbroken, _, (heard, epochs, resumed, resumed_histories) = again(*(dict(p, make={make}) for p in plans))
+        assert heard.resumed == ("the end of fit()", "epoch 3 of fit()") and epochs == [2], (heard.notes, epochs)
+        assert equal(resumed, unbroken[2]) and resumed_histories == unbroken[3] and not heard.notes
+        assert resumed._initial_epoch is None
+    """)
+
+
+def test_what_is_not_resumed(notebook):
+    notebook.ok(RESUMABLE)
+    notebook.ok("""
+        import glob
+
+        def cut():
+            os.truncate(max(glob.glob("saved/*"), key=os.path.getmtime), 100)
+            return small()
+
+        def other_weights():
+            model = small()
+            model.layers[0].bias.assign(np.ones(4))
+            return model
+
+        open("file", "w").close()
+        own = keras.callbacks.BackupAndRestore("own")
+        _, damaged, weights, data, changed, unwritable, backup = again(
+            dict(failing=3),
+            dict(failing=1, make=cut),
+            dict(failing=1, make=other_weights),
+            dict(failing=1, data=x + 1),
+            dict(failing=1, make=lazy),
+            dict(failing=3, folder="file/saved"),
+            dict(failing=3, folder="unused", more=[own]),
+        )
+        assert damaged[1] == [1] and "cut short" in damaged[0].notes[0]
+        assert weights[1] == [1] and "began with other weights" in weights[0].notes[-1]
+        assert data[1] == [0] and "made with other data" in data[0].notes[-1]
+        assert changed[1] == [0] and "another model" in changed[0].notes[-1]
+        assert unwritable[1] == [0, 1, 2] and "could not be written" in unwritable[0].notes[0]
+        assert os.listdir("own") and not os.path.exists("unused")
+    """)

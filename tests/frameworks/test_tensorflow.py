@@ -1,0 +1,153 @@
+"""Plain TensorFlow and tf.data in a real kernel."""
+
+import importlib.util
+
+import pytest
+from frameworks.keras_attempt import IMPORT
+
+pytestmark = pytest.mark.skipif(not importlib.util.find_spec("tensorflow"), reason="needs TensorFlow")
+
+
+@pytest.fixture
+def notebook(kernel):
+    kernel.ok(f"{IMPORT}\nimport os, numpy as np, tensorflow as tf\nData = tf.data.Dataset; tf.random.set_seed(None)")
+    return kernel
+
+
+def test_a_kernel_that_only_imported_tensorflow_is_forked(notebook):
+    notebook.ok("tf.config.threading.set_inter_op_parallelism_threads(3); tf.random.set_seed(3)")
+    notebook.guard("assert tf.config.threading.get_inter_op_parallelism_threads() == 3; tf.ones(2) + 1;")
+    assert notebook.last_run()["attempts"][0]["start"] == "fork"
+    notebook.guard("drawn = tf.random.normal([2])")
+    assert notebook.last_run()["attempts"][0]["start"] == "fork"
+    notebook.ok("""
+        from colabguard.frameworks import tensorflow as known
+        assert known.fork_hazard() == "TensorFlow has started" and known.kernel_bound() is None
+        following = tf.random.normal([2])
+        tf.random.set_seed(3)
+        assert all(np.array_equal(each, tf.random.normal([2])) for each in (drawn, following))
+    """)
+
+
+def test_variables_functions_and_pipelines_move_both_ways(notebook):
+    notebook.ok("""
+        import keras
+
+        class Line(tf.Module):
+            def __init__(self):
+                self.parts = [tf.Variable(0.0)]
+            @tf.function
+            def __call__(self, x):
+                return self.parts[0] * x
+
+        @tf.function
+        def step(x):
+            if x[0] < 0:  # AutoGraph needs this cell's source
+                x = -x
+            with tf.GradientTape() as tape:
+                loss = tf.reduce_mean((line(x) - 3 * x) ** 2)
+            optimizer.apply_gradients(zip(tape.gradient(loss, [weight]), [weight]))
+            return loss
+
+        line, optimizer, shift, pid = Line(), keras.optimizers.SGD(0.1), 1, os.getpid()
+        weight = line.parts[0]
+        earlier = weight.read_value()
+        words = keras.layers.TextVectorization(output_sequence_length=2)
+        words.adapt(["a b", "a c"])
+        tensors = [tf.constant(["a", b"\\0"]), tf.ones(2, tf.bfloat16), tf.ragged.constant([[1], []]), tf.zeros((0, 2))]
+        numbers = Data.from_tensor_slices(np.linspace(0, 1, 64, dtype="float32")).map(lambda x: x + shift).batch(4)
+        scaled = Data.range(1, 2, output_type=tf.float32).map(lambda x: x * weight)
+        pipelines = [
+            Data.from_tensor_slices(["a b", "c d"]).batch(2).map(words),
+            Data.range(9).cache().flat_map(Data.range).map(tf.range).padded_batch(4).with_options(tf.data.Options()),
+            Data.zip({"a": Data.range(6).filter(lambda i: i > 1), "b": Data.range(9).enumerate()}).skip(1).repeat(2),
+            Data.from_tensor_slices(tf.range(9)).shuffle(9, 1, False).take(4).prefetch(tf.data.AUTOTUNE),
+            numbers,
+        ]
+        numbers.class_names = ["a"]
+        shift = 100  # the pipeline keeps what it was traced with
+        shown = lambda: repr([tensors, [list(each) for each in pipelines]])
+        expected = shown()
+    """)
+    notebook.guard("""
+        assert shown() == expected and os.getpid() != pid and numbers.class_names == ["a"]
+        for x in numbers:
+            loss = step(x)
+        assert next(iter(scaled)) == weight
+        with tf.GradientTape() as tape:
+            square = weight**2
+        slope = tape.gradient(square, weight)
+        doubled = numbers.map(lambda x: 2 * x).unbatch().take(1)
+        mixed = Data.range(50).shuffle(50, reshuffle_each_iteration=False)
+        order = list(mixed.as_numpy_iterator())
+        made = Data.from_generator(lambda: [1], output_signature=tf.TensorSpec((), tf.int32)).batch(2)
+
+        @tf.function
+        def absolute(x):
+            return x if x > 0 else -x
+    """)
+    run = notebook.last_run()
+    assert [note.split(",")[0] for note in run["notes"]] == [
+        "`made` holds a tf.data pipeline that calls Python (from_generator or py_function)"
+    ]
+    notebook.ok("""
+        assert line.parts[0] is weight and abs(line(1.0) - 3) < 0.01 and earlier == 0 and slope == 2 * weight
+        assert int(optimizer.iterations) == 16 and step(x) < loss and absolute(tf.constant(-2)) == 2
+        assert list(doubled) == [2] and list(mixed) == order != sorted(order) and shown() == expected
+    """)
+
+
+@pytest.mark.parametrize(
+    ("pipeline", "reason"),
+    [
+        ("Data.from_generator(lambda: [0, 1], output_signature=tf.TensorSpec((), tf.int64))", "calls Python"),
+        ("Data.range(2).map(lambda i: tf.py_function(lambda j: j, [i], tf.int64))", "calls Python"),
+        ("Data.range(2).shuffle(2, reshuffle_each_iteration=False)", "no seed"),
+    ],
+)
+def test_a_pipeline_that_cannot_move_is_used_in_the_kernel(notebook, pipeline, reason):
+    notebook.ok(f"data = {pipeline}.prefetch(1)")
+    notebook.guard("total = sum(int(each) for each in data)")
+    run = notebook.last_run()
+    assert run["attempts"][0]["start"] == "kernel" and reason in run["report"] and notebook.value("total") == 1
+
+
+def test_lowering_keeps_every_sample(notebook):
+    notebook.ok("""
+        source = Data.range(40)
+        for data, sizes in [
+            (source.batch(8).map(lambda x: x + 1).cache().prefetch(1), [4] * 10),
+            (source.map(lambda i: tf.stack([i])).padded_batch(8), [4] * 10),
+            (source.batch(8).take(2), [4] * 4),
+            (source.batch(8, drop_remainder=True).map(lambda x: tf.reshape(x, [8, 1])), [4] * 10),
+            (source.batch(8).batch(8), [4, 1]),  # the first makes sequences
+            (Data.zip(source.batch(8), source.batch(8)).map(lambda a, b: a + b), [4] * 10),
+        ]:
+            before, built_on_it = np.concatenate(list(data)), data.prefetch(1)
+            with attempt(batch(8, 4, "either")) as heard:
+                after = list(data)
+                assert [len(each) for each in built_on_it] == sizes, data
+            assert [len(each) for each in after] == sizes and np.array_equal(np.concatenate(after), before)
+            assert heard.changes[0] == ("data.batch()", 8, 4) and not heard.notes
+            assert (heard.gauges["BATCHES"], heard.gauges["PASSES"]) == (2 * len(sizes), 2)
+
+        data = source.map(lambda i: i, num_parallel_calls=16).batch(4).take(2).prefetch(50)
+        with attempt(batch(8, 4, "either"), ceiling("workers", 16, 0), ceiling("prefetch", 50, 2)) as heard:
+            assert len(list(data)) == 2
+        assert sorted(heard.changes) == [("data.map(num_parallel_calls=)", 16, 1), ("data.prefetch()", 50, 2)]
+        assert int(data._buffer_size) == 2 and "takes or skips a number of batches" in heard.notes[0]
+    """)
+
+
+def test_gfile_reads_a_lower_size_and_never_writes_it(notebook):
+    notebook.write("pipeline.config", "train_config {\n  batch_size: 128\n}\n")
+    notebook.ok("""
+        with attempt(batch(128, 8)):
+            with tf.io.gfile.GFile("pipeline.config") as file:
+                text = file.read()
+            with tf.io.gfile.GFile("copy.config", "w") as file:
+                file.write(text)
+    """)
+    assert notebook.value("text") == "train_config {\n  batch_size: 8\n}\n"
+    for name in ("pipeline.config", "copy.config"):
+        assert "batch_size: 128" in (notebook.cwd / name).read_text()
