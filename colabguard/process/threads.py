@@ -7,6 +7,7 @@ import ctypes
 import os
 import re
 import threading
+import warnings
 from pathlib import Path
 
 from colabguard import frameworks
@@ -46,9 +47,20 @@ def fork_hazard() -> str | None:
                     return "CUDA has started"
             elif "openblas" in path and hasattr(library, "blas_thread_shutdown_"):
                 library.blas_thread_shutdown_()
+            elif "openblas" in path and _unknown_native_threads():
+                _fork_for_nothing()
             elif hasattr(library, "omp_pause_resource_all"):
                 library.omp_pause_resource_all(1)
     return "a library's native threads are running" if _unknown_native_threads() else None
+
+
+def _fork_for_nothing() -> None:
+    """Newer builds of OpenBLAS hide the function that stops their pool, but still call it before a fork."""
+    with warnings.catch_warnings():
+        warnings.simplefilter("ignore")  # about threads
+        if not (pid := os.fork()):
+            os._exit(0)
+    os.waitpid(pid, 0)
 
 
 def _unknown_native_threads() -> bool:
