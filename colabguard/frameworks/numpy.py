@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 import mmap
 import os
 from typing import TYPE_CHECKING, Any
@@ -41,8 +42,8 @@ def _put_random_state(state: Any) -> None:
 def _bounds(array: Any) -> tuple[int, int, int]:
     """The address of its first element, and of the lowest and just past the highest byte that it covers."""
     low = high = first = array.__array_interface__["data"][0]
-    if not array.size:
-        return first, low, high
+    if not array.size or array.flags.c_contiguous:
+        return first, low, high + array.nbytes
     for length, stride in zip(array.shape, array.strides, strict=True):
         low += min(0, (length - 1) * stride)
         high += max(0, (length - 1) * stride)
@@ -97,7 +98,7 @@ def _array(data: Bytes, offset: int, cls: Any, shape: Any, dtype: Any, strides: 
 
     if data.shared is not None:
         return _view(np.frombuffer(data.shared, np.uint8), offset, cls, shape, dtype, strides, writeable)
-    array = np.empty(shape, dtype) if data.size == np.prod(shape, dtype=int) * dtype.itemsize else None
+    array = np.empty(shape, dtype) if data.size == math.prod(shape) * dtype.itemsize else None
     if array is None or array.strides != strides or cls is not np.ndarray:
         buffer = np.empty(data.size, np.uint8)
         data.copy_to(Span(buffer, _bounds(buffer)[1], data.size))

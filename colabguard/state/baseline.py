@@ -18,7 +18,7 @@ from colabguard.state.adapters import ATTRIBUTES, Patcher
 from colabguard.state.inputs import Home, Inputs
 from colabguard.state.memory import CHUNK, Excerpt, Span, merge
 from colabguard.state.patchers import REDUCED, same
-from colabguard.state.pickling import ATOMS, Pickler
+from colabguard.state.pickling import ATOMS, Pickler, no_collection
 from colabguard.state.scopes import Key
 
 _MISSING = object()
@@ -35,6 +35,7 @@ class Region:
 
 
 class Baseline:
+    @no_collection()
     def __init__(self, inputs: Inputs, home: Home) -> None:
         self.inputs, self.home = inputs, home
         self.table = inputs.table
@@ -147,6 +148,8 @@ class Baseline:
                 if old is None or new is None:
                     continue
                 if patcher is ATTRIBUTES:
+                    if not self._replaced and patchers.identical(old, new):
+                        continue
                     changed = {
                         name: value for name, value in new.items() if self._differs(old.get(name, _MISSING), value)
                     }
@@ -162,7 +165,7 @@ class Baseline:
                     yield "patch", position, number, new if patcher.shallow else patcher.capture(obj)
 
     def _differs(self, old: Any, new: Any) -> bool:
-        return not same(old, new) or self._holds_replaced((new,))
+        return not same(old, new) or (bool(self._replaced) and self._holds_replaced((new,)))
 
     def _holds_replaced(self, values: Any) -> bool:
         return bool(self._replaced) and any(

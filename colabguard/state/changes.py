@@ -17,7 +17,7 @@ from colabguard.state import adapters, archive, patchers, scopes, settings
 from colabguard.state.baseline import Baseline
 from colabguard.state.inputs import SPOOL, Home, Inputs
 from colabguard.state.memory import Existing, Span
-from colabguard.state.pickling import Lost, Pickler, Spans, unpickler
+from colabguard.state.pickling import Lost, Pickler, Spans, no_collection, unpickler
 from colabguard.state.scopes import Key
 
 Entry = tuple[Any, ...]  # (kind, where, *values)
@@ -31,6 +31,7 @@ class Outcome:
     lost: dict[str, str] = field(default_factory=dict)  # variable -> what it held
 
 
+@no_collection()
 def write(
     path: Path,
     baseline: Baseline,
@@ -118,6 +119,7 @@ class Decoded:
                 self._entries = self._read([])
         source.forget_segments()
 
+    @no_collection()
     def _read(self, problems: list[str] | None) -> list[Entry]:
         reader = unpickler(self._source, self._resolve, problems)
         entries = []
@@ -154,7 +156,8 @@ class Decoded:
 
     def apply(self) -> Outcome:
         patchers_for = patchers.lookup()
-        for entry in self._entries:
+        # A __setstate__ may copy from the objects in its state, so those are patched first.
+        for entry in sorted(self._entries, key=lambda entry: entry[0] == "state"):
             try:
                 self._apply(patchers_for, *entry)
             except Exception as error:
@@ -208,6 +211,7 @@ def _surroundings(process: dict[str, Any]) -> Any:
         settings.put_environment(environment)
 
 
+@no_collection()
 def entries_of(
     baseline: Baseline, tracker: settings.Tracker, assigned: list[Key], imports: Iterable[str], extras: dict[str, Any]
 ) -> list[Entry]:

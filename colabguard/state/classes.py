@@ -24,6 +24,8 @@ def amend(cls: type, value: Any) -> Any:
     metaclass, name, bases, body, *rest = arguments
     if issubclass(cls, tuple) and "__orig_bases__" in vars(cls):  # NamedTuple would build another class
         bases, body = cls.__bases__, {**body, "__orig_bases__": vars(cls)["__orig_bases__"]}
+    if metaclass.__name__ == "_TypedDictMeta":  # it refuses its own base, and the state has all the keys
+        bases = ()
     if "__slots__" in vars(cls):  # they count only when the class is made
         body = {**body, "__slots__": vars(cls)["__slots__"]}
     attributes = {key: each for key, each in state[0].items() if not _is_slot_of(cls, each)}

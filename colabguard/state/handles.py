@@ -131,7 +131,7 @@ def _reduce_program(program: Any) -> Any:
     return Adopted, (program.pid if program.returncode is None else None,), state
 
 
-class Adopted(subprocess.Popen):  # type: ignore[type-arg]
+class Adopted(subprocess.Popen):
     """A program that a guarded cell started. It is not the kernel's child, so waitpid cannot follow it."""
 
     def __init__(self, pid: int | None) -> None:

@@ -20,7 +20,7 @@ from typing import IO, Any
 from colabguard.runtime.colab import KERNEL_CALLS
 from colabguard.state import adapters, archive, scopes, settings
 from colabguard.state.memory import DeviceSpan, Span
-from colabguard.state.pickling import Lost, Pickler, Spans, unpickler
+from colabguard.state.pickling import Lost, Pickler, Spans, no_collection, unpickler
 from colabguard.state.reach import Reach
 from colabguard.state.scopes import Key
 
@@ -70,12 +70,14 @@ class LoadError(Exception):
     """A variable did not unpickle in the cell's process."""
 
 
+@no_collection()
 def survey(home: Home, reach: Reach, extra: list[Key], path: Path | None, magics: dict[str, Any]) -> Inputs:
     """Find what the cell reaches and, given a path, write it there. `extra` is sent where its module is reached."""
     skipped: dict[Key, str] = {}
     flat = False
     while True:
-        with tempfile.SpooledTemporaryFile(SPOOL, dir=path.parent) if path else _Nowhere() as payload:
+        payload: Any = tempfile.SpooledTemporaryFile(SPOOL, dir=str(path.parent)) if path else _Nowhere()  # noqa: SIM115
+        with payload:
             walk = _Walk(home, reach, payload, skipped, flat)
             try:
                 if not walk.run(extra, magics):
@@ -91,6 +93,7 @@ def survey(home: Home, reach: Reach, extra: list[Key], path: Path | None, magics
             return inputs
 
 
+@no_collection()
 def load(path: Path, home: Home) -> tuple[Inputs, dict[str, Any]]:
     """In a spawned process: put the variables in place. Returns the twin of the kernel's table, and the magics."""
     source = archive.Archive(path, mapped=True)
@@ -134,6 +137,9 @@ class _Walk:
         self._optional: deque[Key] = deque()
 
     def _refer(self, obj: Any) -> Any:
+        if obj is self._pickler.attributes:  # its owner is compared, which covers it
+            self._pickler.attributes = None
+            return None
         if issubclass(type(obj), Span):
             return self._spans.refer(obj)
         if name := self._names.get(id(obj)):
@@ -151,7 +157,8 @@ class _Walk:
                 return False
         self._pickler.dump(None)
         self._pickler.problems.clear()
-        self._pickler.dump((self._inputs.scopes, self._submodules(), magics, list(self._objects.values())))
+        objects = [] if type(self._payload) is _Nowhere else list(self._objects.values())
+        self._pickler.dump((self._inputs.scopes, self._submodules(), magics, objects))
         if self._pickler.problems:
             self._inputs.unmovable[f"%{next(iter(magics))}"] = self._pickler.problems[0]
         return True
@@ -160,6 +167,8 @@ class _Walk:
         """Drop from the table what only pickling made, such as the copy that a __getstate__ returns."""
         objects = list(self._objects.values())[: max(self._inputs.ends.values(), default=0)]
         spans = self._spans.all
+        self._pickler.clear_memo()
+        self._pickler.attributes = None
         del self._pickler, self._objects
         owners = {id(span.owner) for span in spans}
         _drop_temporaries(objects, owners)

@@ -21,7 +21,7 @@ def memory_at(address: int, size: int, owner: object = None) -> memoryview:
         return memoryview(bytearray())
     # One type for all sizes: ctypes never frees the array types that it makes.
     window = _Window.from_address(address)
-    window.owner = owner  # type: ignore[attr-defined]
+    window.owner = owner
     return memoryview(window).cast("B")[:size]
 
 
@@ -50,6 +50,8 @@ class Span:
             yield start, self.read(start, min(CHUNK, self.size - start))
 
     def hashes(self) -> list[int]:
+        if 0 < self.size <= CHUNK:  # most are small, and there may be very many
+            return [xxhash.xxh3_64_intdigest(self.read(0, self.size))]
         return [xxhash.xxh3_64_intdigest(chunk) for _, chunk in self.chunks()]
 
 

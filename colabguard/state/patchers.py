@@ -13,7 +13,7 @@ from typing import Any
 
 from colabguard.state import adapters
 from colabguard.state.adapters import ATTRIBUTES, FROZEN, Patcher
-from colabguard.state.pickling import ATOMS, is_importable
+from colabguard.state.pickling import ATOMS, is_importable, is_plain
 
 _flatten = itertools.chain.from_iterable
 _BOOKKEEPING = {"__slotnames__", "_abc_impl", "__annotations__", "__annotations_cache__", "__annotate_func__"}
@@ -58,10 +58,10 @@ def lookup() -> Callable[[Any], tuple[Patcher, ...]]:
             return () if patcher is FROZEN else (patcher,)
         if base := next((base for base in cls.__mro__ if base in CONTAINERS), None):
             return (CONTAINERS[base],) if cls is base else (CONTAINERS[base], ATTRIBUTES)
-        return (ATTRIBUTES,) if not reducer_for(cls) and _is_plain(cls) else (REDUCED,)
+        return (ATTRIBUTES,) if not reducer_for(cls) and is_plain(cls) else (REDUCED,)
 
     def for_object(obj: Any) -> tuple[Patcher, ...]:
-        cls = type(obj)
+        cls: Any = type(obj)
         if cls is types.FunctionType or issubclass(cls, type):
             if is_importable(obj):
                 return ()
@@ -69,11 +69,6 @@ def lookup() -> Callable[[Any], tuple[Patcher, ...]]:
         return for_type(cls)
 
     return for_object
-
-
-def _is_plain(cls: type) -> bool:
-    hooks = ("__reduce_ex__", "__reduce__", "__getstate__", "__setstate__")
-    return all(getattr(cls, hook, None) is getattr(object, hook, None) for hook in hooks)
 
 
 def attributes(obj: Any) -> dict[str, Any]:
@@ -123,6 +118,11 @@ def put_state(obj: Any, state: Any, setter: Any, removed: list[str]) -> None:
     else:
         for part in state if isinstance(state, tuple) else (state,):
             put_attributes(obj, part or {}, [])
+
+
+def identical(old: dict[str, Any], new: dict[str, Any]) -> bool:
+    """A quick test that settles most objects: the very same attributes, in the same order."""
+    return all(map(operator.is_, old.values(), new.values())) and list(old) == list(new)
 
 
 def same(old: Any, new: Any) -> bool:

@@ -6,6 +6,9 @@ becomes a `Lost` and is named.
 
 from __future__ import annotations
 
+import contextlib
+import copyreg
+import gc
 import importlib
 import operator
 import pickle
@@ -23,6 +26,8 @@ from colabguard.state.memory import Span
 
 ATOMS = frozenset({type(None), bool, int, float, complex, str, bytes})
 _NO_IDENTITY = ATOMS | {tuple, frozenset, types.CodeType, pickle.PickleBuffer}
+_DEFINITIONS = (type, types.ModuleType)
+_new = copyreg.__newobj__  # type: ignore[attr-defined]
 _DEEPEST = 3000  # under a higher recursion limit, a deep object could overflow the C stack and end the kernel
 
 
@@ -69,6 +74,8 @@ class Pickler(cloudpickle.Pickler):
         super().__init__(file, protocol=5)
         self.flat, self._tidy = flat, tidy
         self._unfilled: list[Call] = []
+        self._plain: set[type] = set()  # classes whose instances are known to be their __dict__ and no more
+        self.attributes: object = None  # the __dict__ that is pickled next as the state of such an instance
         self.problems: list[str] = []
         self.definitions: list[Any] = []  # the functions, classes and modules met, for the caller to follow
         self._namespace = namespace
@@ -97,7 +104,11 @@ class Pickler(cloudpickle.Pickler):
         return None if type(obj) in _NO_IDENTITY else self._refer(obj)
 
     def reducer_override(self, obj: Any) -> Any:
-        if type(obj) is Lost:
+        cls = type(obj)
+        if cls in self._plain:
+            self.attributes = obj.__dict__
+            return _new, (cls,), self.attributes
+        if cls is Lost:
             return Lost, (obj._what,)
         try:
             value = self.reduce(obj)
@@ -108,7 +119,6 @@ class Pickler(cloudpickle.Pickler):
             if not (self._tidy and is_spent(obj)):
                 self.problems.append(what)
             return Lost, (what,)
-        cls = type(obj)
         if type(value) is not tuple or len(value) != 5 or value[2] is None or hasattr(cls, "__setstate__"):
             return value
         if issubclass(cls, dict) and getattr(obj, "__dict__", None) is obj:
@@ -116,12 +126,16 @@ class Pickler(cloudpickle.Pickler):
         if self.flat and cls.__hash__ in (object.__hash__, None):  # else a set may need its attributes at once
             self._unfilled.append(Call(fill, obj, value[2]))
             return *value[:2], None, *value[3:]
-        # Pickle would ask an empty object for its __setstate__, which few __getattr__ methods survive.
-        return (*value, fill) if hasattr(cls, "__getattr__") else value
+        if hasattr(cls, "__getattr__"):  # pickle would ask the empty object for __setstate__, which few survive
+            return *value, fill
+        is_bare = value[0] is _new and len(value[1]) == 1 and value[3] is None and value[4] is None
+        if is_bare and is_plain(cls) and not hasattr(cls, "__slots__") and not self._reducer_for(cls):
+            self._plain.add(cls)
+        return value
 
     def reduce(self, obj: Any) -> Any:
         cls = type(obj)
-        if cls is types.FunctionType or issubclass(cls, type | types.ModuleType):
+        if cls is types.FunctionType or issubclass(cls, _DEFINITIONS):
             self.definitions.append(obj)
             if cls is types.FunctionType:
                 return _registered(obj, self._reduce_function(obj), self._registrations)
@@ -222,6 +236,23 @@ def _function(code: types.CodeType, scope: dict[str, Any], name: str, closure: A
     return types.FunctionType(code, scope, name, None, closure)
 
 
+def is_plain(cls: type) -> bool:
+    hooks = ("__reduce_ex__", "__reduce__", "__getstate__", "__setstate__")
+    return all(getattr(cls, hook, None) is getattr(object, hook, None) for hook in hooks)
+
+
+@contextlib.contextmanager
+def no_collection() -> Iterator[None]:
+    """A pass over many objects makes as many more, and the collector would walk them all again and again."""
+    enabled = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if enabled:
+            gc.enable()
+
+
 def is_importable(definition: Any) -> bool:
     """True if a function or class is found under its own name in a module other than the notebook."""
     module = getattr(definition, "__module__", None)
@@ -262,7 +293,7 @@ def unpickler(archive: Archive, resolve: Callable[[Any], Any], problems: list[st
 
 
 def _forgive(opcode: bytes, operands: int, replaces: bool) -> Callable[[Any], None]:
-    load = pickle._Unpickler.dispatch[opcode[0]]  # type: ignore[attr-defined]
+    load = pickle._Unpickler.dispatch[opcode[0]]
 
     def forgiving(reader: Any) -> None:
         depth = len(reader.stack) - operands
@@ -278,9 +309,9 @@ def _forgive(opcode: bytes, operands: int, replaces: bool) -> Callable[[Any], No
     return forgiving
 
 
-class _Forgiving(pickle._Unpickler):  # type: ignore[name-defined]
+class _Forgiving(pickle._Unpickler):
     dispatch = {
-        **pickle._Unpickler.dispatch,  # type: ignore[attr-defined]
+        **pickle._Unpickler.dispatch,
         pickle.REDUCE[0]: _forgive(pickle.REDUCE, 2, True),
         pickle.NEWOBJ[0]: _forgive(pickle.NEWOBJ, 2, True),
         pickle.NEWOBJ_EX[0]: _forgive(pickle.NEWOBJ_EX, 3, True),

@@ -115,7 +115,8 @@ def _umask() -> int:
 
 def _filters() -> list[tuple[Any, ...]]:
     # Categories go by name: unpickling one would import its library.
-    return [(action, text, (kind.__module__, kind.__name__), *rest) for action, text, kind, *rest in warnings.filters]
+    filters: Any = warnings.filters
+    return [(action, text, (kind.__module__, kind.__name__), *rest) for action, text, kind, *rest in filters]
 
 
 class _Named(type):
@@ -141,7 +142,7 @@ def _decimal() -> Any:
 
 
 def _start_method() -> str | None:
-    return sys.modules["multiprocessing"].get_start_method(allow_none=True)  # type: ignore[no-any-return]
+    return sys.modules["multiprocessing"].get_start_method(allow_none=True)
 
 
 def _put_start_method(method: str | None) -> None:

@@ -16,8 +16,8 @@ import types
 import weakref
 from typing import Any
 
-from colabguard.state.adapters import FROZEN, Adapters, Patcher, Unmovable
-from colabguard.state.pickling import set_attributes
+from colabguard.state.adapters import ATTRIBUTES, FROZEN, Adapters, Patcher, Unmovable
+from colabguard.state.pickling import Call, fill, set_attributes
 
 _LOGGER_STATE = ("level", "handlers", "filters", "propagate", "disabled")
 
@@ -53,6 +53,7 @@ def adapt(adapters: Adapters) -> None:
         patchers[inert] = FROZEN
     patchers[threading.Thread] = patchers[weakref.ProxyType] = patchers[weakref.CallableProxyType] = FROZEN
 
+    reducers["argparse._AttributeHolder"], patchers["argparse._AttributeHolder"] = _reduce_argument, ATTRIBUTES
     reducers[logging.Logger] = _reduce_logger
     patchers[logging.Logger] = Patcher(_logger_state, _configure)
 
@@ -171,6 +172,14 @@ def _reduce_proxy(proxy: Any) -> Any:
 
 def _dead(kind: Any) -> Any:
     return kind(pickle.PicklingError())
+
+
+def _reduce_argument(holder: Any) -> Any:
+    """argparse tells its SUPPRESS string by identity."""
+    argparse = sys.modules["argparse"]
+    suppress = Call(getattr, argparse, "SUPPRESS")
+    state = {name: suppress if value is argparse.SUPPRESS else value for name, value in vars(holder).items()}
+    return _instance, (type(holder),), state, None, None, fill
 
 
 def is_users_logger(name: str) -> bool:

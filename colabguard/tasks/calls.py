@@ -58,6 +58,7 @@ class Calls:
 
     def returning(self) -> None:
         self._attempt.activity = Activity.RETURNING
+        self._pump.saving = True
 
     def done(self, farewell: Farewell) -> None:
         self.farewell = farewell
@@ -69,6 +70,8 @@ class Calls:
         self.unloaded = name, what
 
     def publish(self, data: Any, metadata: Any, options: dict[str, Any]) -> None:
+        if not options.get("update") and not hasattr(self._shell, "kernel"):
+            self._view.before_output("\n")  # a terminal prints it, where the status line stands
         self._shell.display_pub.publish(data, metadata, **options)
 
     def clear_output(self, wait: bool) -> None:

@@ -18,6 +18,7 @@ from typing import Any
 
 import cloudpickle
 
+from colabguard import places
 from colabguard.runtime.colab import KERNEL_CALLS
 from colabguard.worker.imports import ImportWatcher
 
@@ -41,7 +42,8 @@ class Likeness:
     sources: dict[str, Any]
     cell_numbers: dict[str, int]
     compiler_flags: int
-    colab_modules: list[str]
+    colab_modules: dict[str, list[str]]
+    path: list[str]
     precision: str
     aliases: list[tuple[str, str]]
     printers: list[tuple[str, str, str, bytes]]
@@ -55,10 +57,11 @@ class Likeness:
             {name: dict(shell.config[name]) for name in _SHARED_CONFIG if name in shell.config},
             {name: getattr(shell, name) for name in traits},
             shell.InteractiveTB.mode,
-            {name: entry for name, entry in list(linecache.cache.items()) if len(entry) == 4 and entry[1] is None},
+            dict(_cell_sources()),
             dict(getattr(shell.compile, "_filename_map", {})),
             shell.compile.flags,
-            [name for name in sys.modules if name == "google.colab" or name in KERNEL_CALLS],
+            dict(_colab_modules()),
+            list(sys.path),
             shell.display_formatter.formatters["text/plain"].float_precision,
             list(shell.alias_manager.aliases),
             list(_added_printers(shell)),
@@ -77,7 +80,8 @@ class Likeness:
         shell = type(name, (InteractiveShell,), {"__module__": module}).instance(config=config, **traits)  # type: ignore[attr-defined]
         shell.execution_count = count
         if self.has_kernel:
-            shell.kernel = types.SimpleNamespace(shell=shell)
+            comms = types.SimpleNamespace(register_target=lambda *_: None)  # ipywidgets 7 calls it on import
+            shell.kernel = types.SimpleNamespace(shell=shell, comm_manager=comms)
             for each in ("ipykernel", "ipykernel.zmqshell"):
                 sys.modules.setdefault(each, _OnDemand(each))
         else:
@@ -96,8 +100,9 @@ class Likeness:
                 formatters[mime].for_type_by_name(module, name, functools.partial(_print_with, pickled))
         for alias in self.aliases:
             shell.alias_manager.soft_define_alias(*alias)
-        for name in sorted(self.colab_modules):
-            _import_or_stand_in(name)
+        sys.path += [entry for entry in self.path if entry not in sys.path]
+        for name, exceptions in sorted(self.colab_modules.items()):
+            _import_or_stand_in(name, exceptions)
         return shell
 
 
@@ -110,6 +115,22 @@ class _OnDemand(types.ModuleType):
         if sys.modules.get(self.__name__) is self:
             del sys.modules[self.__name__]
         return getattr(importlib.import_module(self.__name__), name)
+
+
+def _cell_sources() -> Iterator[tuple[str, Any]]:
+    """With no time of change, so that nobody looks for a file of that name."""
+    entries: dict[str, Any] = {**getattr(linecache, "_ipython_cache", {}), **linecache.cache}
+    for name, entry in entries.items():
+        if len(entry) == 4 and (entry[1] is None or places.is_cell(name)):
+            yield name, (entry[0], None, *entry[2:])
+
+
+def _colab_modules() -> Iterator[tuple[str, list[str]]]:
+    """Each with its exceptions, which a stand-in must have too."""
+    for name in ("google.colab", *KERNEL_CALLS):
+        if module := sys.modules.get(name):
+            found = vars(module).items()
+            yield name, [key for key, each in found if isinstance(each, type) and issubclass(each, Exception)]
 
 
 def _added_printers(shell: Any) -> Iterator[tuple[str, str, str, bytes]]:
@@ -174,7 +195,7 @@ class Relay:
             if asyncio := sys.modules.get("asyncio"):
                 asyncio.set_event_loop(asyncio.new_event_loop())  # nor its event loop, which nest_asyncio would run
         sys.displayhook = self.show  # for magics that run a cell of their own
-        builtins.input = lambda prompt="": call("input", str(prompt), False)  # type: ignore[misc]
+        builtins.input = lambda prompt="": call("input", str(prompt), False)
         imports.when_imported("getpass", self._relay_getpass)
         imports.when_imported("ipywidgets.widgets.widget", self._relay_widgets)
         for name in KERNEL_CALLS:
@@ -268,7 +289,7 @@ class _Comm:
         self._call("comm", kind, content, metadata or {}, [bytes(each) for each in buffers or ()])
 
 
-def _import_or_stand_in(name: str) -> None:
+def _import_or_stand_in(name: str, exceptions: list[str]) -> None:
     """Libraries tell Colab by whether its package is loaded. One that will not load here is only relayed."""
     try:
         importlib.import_module(name)
@@ -276,7 +297,8 @@ def _import_or_stand_in(name: str) -> None:
         parent, _, last = name.rpartition(".")
         module = sys.modules[name] = types.ModuleType(name)
         module.__path__ = []
+        vars(module).update({each: type(each, (Exception,), {"__module__": name}) for each in exceptions})
         if parent:
             if parent not in sys.modules:
-                _import_or_stand_in(parent)
+                _import_or_stand_in(parent, [])
             setattr(sys.modules[parent], last, module)

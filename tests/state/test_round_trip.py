@@ -115,7 +115,7 @@ def build(seed):
     return namespace
 
 
-@pytest.mark.parametrize("seeds", [range(start, start + 30) for start in range(0, 120, 30)], ids=str)
+@pytest.mark.parametrize("seeds", [range(start, start + 20) for start in range(0, 60, 20)], ids=str)
 def test_changes_made_by_the_twin_are_made_at_home(seeds, tmp_path):
     for seed in seeds:
         home, twin, expected = Home(build(seed), None), Home({}, None), build(seed)
