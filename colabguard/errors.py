@@ -20,3 +20,9 @@ class CommandFailed(GuardError):
 
     def __str__(self) -> str:
         return f"{self.command.strip().splitlines()[0][:200]!r} ended with status {self.returncode}"
+
+
+def show_as(error: BaseException, lines: list[str]) -> BaseException:
+    """Have IPython show these lines as the exception's traceback."""
+    vars(error)["_render_traceback_"] = lines.copy
+    return error

@@ -12,6 +12,7 @@ from IPython.core.error import UsageError
 
 import colabguard
 from colabguard import options
+from colabguard.errors import show_as
 
 
 class _Parser(argparse.ArgumentParser):
@@ -80,9 +81,8 @@ def _run(cell: str, shell: Any, chosen: options.Options) -> BaseException | None
     if chosen.dry_run:
         return None
     result = shell.run_cell(cell)
-    if error := result.error_before_exec or result.error_in_exec:
-        error._render_traceback_ = list  # it has been shown
-    return error  # type: ignore[no-any-return]
+    error = result.error_before_exec or result.error_in_exec
+    return show_as(error, []) if error else None  # it has been shown
 
 
 def _status() -> str:

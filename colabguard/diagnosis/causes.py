@@ -18,6 +18,9 @@ _KILLED = re.compile(r"(?:^|[\])%] ?|\d {1,12})Killed(?:$| {2})|\^C$")
 _CHILD_STATUS = re.compile(
     r"(?:exit status|exitcode {0,4}:|exit code) (-?\d{1,3})|(?:Signals\.|with signal )(SIG[A-Z]{3,4})"
 )
+_LOST_PEER = re.compile(
+    r"gloo.{0,200}Connection (?:closed|reset) by peer|remote process exited|collective operation timeout"
+)
 _RAISE = re.compile(r"\b(?:raise|reraise|raise_from)\b")
 
 
@@ -54,7 +57,9 @@ def from_log(lines: Sequence[str], exit_code: int | None) -> Diagnosis:
     if number in _CRASHES or (not chains or exit_code is None) and matching.first_match([rules.CRASH], reports[-5:]):
         return _crash(lines, reports, _CRASHES.get(number or 0))
     if chains:
-        return from_errors(chains[-1].errors, lines[: chains[-1].line])
+        # When one rank fails, the others fail after it for the lack of it.
+        last = next((chain for chain in reversed(chains) if not _LOST_PEER.search(chain.errors[0].message)), chains[-1])
+        return from_errors(last.errors, lines[: last.line])
     # Without an exit code, only the very end can show that there was a failure at all.
     found = matching.first_match(rules.RULES, reports if exit_code else reports[-10:])
     found = (

@@ -27,7 +27,7 @@ MOST_OBJECTS = 5000
 def fit_variables(keys: Iterable[scopes.Key], namespace: dict[str, Any], probe: Probe) -> None:
     """Report the sizes that these variables hold or lead to, and lower them in place."""
     queue: deque[tuple[Any, str, tuple[str, ...]]] = deque()
-    modules = set()
+    modules: set[Any] = set()
     for key in keys:
         if key[0] in (scopes.LOGGERS, scopes.MAGICS):
             continue

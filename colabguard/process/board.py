@@ -67,6 +67,13 @@ class Board:
         self._read_gauges(alive)
         self._attempt.progress = self._progress()
 
+    def count(self) -> int:
+        """Steps of whatever kind can be seen. A loop over one batch's samples makes none."""
+        attempt, gauges = self._attempt, self.gauges
+        iterations = 0 if gauges[Gauge.LOOP_LENGTH] == attempt.size("batch") else gauges[Gauge.LOOP_DONE]
+        told = self.reader.progress
+        return attempt.steps or self.batches or int(iterations) or (0 if told.epoch else told.step or 0)
+
     def stacks(self) -> tuple[Stack, ...]:
         found: list[Stack] = []
         for pid, role in list(self.roles.items())[-100:]:

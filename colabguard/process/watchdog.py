@@ -67,6 +67,7 @@ class Watchdog:
         self._recorded = self._observed = 0.0
         self._deadline: float | None = None
         self._fullness = 0.3
+        self._highest = 0  # of the samples so far
 
     def __enter__(self) -> Watchdog:
         self._gpus.__enter__()
@@ -98,7 +99,10 @@ class Watchdog:
         pause = 0.01
         while not self._stop.wait(pause):
             headroom = self._check_memory()
-            if time.monotonic() - self._sampled >= SAMPLE_EVERY:
+            # A quick leak needs its samples too.
+            climbed = self._ram - self._highest > self._order.run.ram_limit / 20
+            if climbed or time.monotonic() - self._sampled >= SAMPLE_EVERY:
+                self._highest = max(self._highest, self._high)
                 self._sample()
                 self._judge()
             measuring = self._order.too_small and self._order.attempt.seconds < 60
@@ -161,8 +165,10 @@ class Watchdog:
         used, use = self._gpus.latest
         cores = max(cpu - self._cpu, 0) / max(now - self._sampled, SAMPLE_EVERY) if self._cpu else 0.0
         low = min(self._low, self._high)
-        sample = Sample(now - order.began, self._high, low, cores, used, use, attempt.steps, attempt.progress.loss)
-        if self._high or not attempt.curve.samples:
+        sample = Sample(
+            now - order.began, self._high, low, cores, used, use, self._board.count(), attempt.progress.loss
+        )
+        if (self._high and not self.evidence.verdict) or not attempt.curve.samples or self._high >= attempt.peak_ram:
             attempt.curve.add(sample)
         attempt.peak_gpu = max(attempt.peak_gpu, *used, 0)
         order.run.seconds = now - order.began
@@ -177,6 +183,8 @@ class Watchdog:
         order, now = self._order, time.monotonic()
         if self._tick:
             self._tick()
+        if self.evidence.verdict and self._deadline is None:
+            return
         if now - max(self._recorded, order.began) >= (5 if self._recorded else 1):
             self._recorded = now
             history.record(order.run)
@@ -190,10 +198,11 @@ class Watchdog:
         elif order.too_small and order.too_small() and not self._own:
             self.evidence.verdict = Cause.UNDERSIZED
             self._subject.order_kill()
-        elif order.attempt.activity != Activity.STARTING and now - self._observed >= 0.45:
-            self._observed = now
+        elif order.attempt.activity != Activity.STARTING:
             self._look_for_leak()
-            self._look_for_stall()
+            if now - self._observed >= 0.45:
+                self._observed = now
+                self._look_for_stall()
 
     def _wind_down(self, verdict: Cause, grace: float) -> None:
         """An interrupt first, so that the cell can save its work."""

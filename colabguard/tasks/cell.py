@@ -10,7 +10,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from colabguard.dashboard import View
-from colabguard.errors import GuardError
+from colabguard.errors import GuardError, show_as
 from colabguard.options import Options
 from colabguard.process import interrupts
 from colabguard.process.scratch import Scratch
@@ -94,10 +94,9 @@ class CellTask:
         if diagnosis is None:
             keys.remove_checkpoints(self._checkpoints)
         elif diagnosis.cause in (Cause.TIMED_OUT, Cause.STALLED) or ending.error is None:
-            stopped = diagnosis.cause == Cause.INTERRUPTED
-            ending.error = KeyboardInterrupt() if stopped else GuardError(f"The cell {diagnosis.summary}.")
-            if stopped:
-                ending.error._render_traceback_ = lambda: ["KeyboardInterrupt"]  # type: ignore[attr-defined]
+            ending.error = GuardError(f"The cell {diagnosis.summary}.")
+            if diagnosis.cause == Cause.INTERRUPTED:
+                ending.error = show_as(KeyboardInterrupt(), ["KeyboardInterrupt"])
 
     def _launch(self, order: Order) -> Ending | None:
         """None if the process turned back before it ran any of the cell."""
@@ -110,7 +109,7 @@ class CellTask:
             ceilings = Plan.from_dict({"ceilings": resume.meta["ceilings"], "facts": ()}).ceilings
             order = dataclasses.replace(order, plan=dataclasses.replace(order.plan, ceilings=ceilings))
         attempt.ceilings = order.plan.ceilings
-        self._last = launch = self._isolated.launch(order, self._method, resume and resume.path, self._trees)
+        self._last = launch = self._isolated.launch(order, self._method, resume.path if resume else None, self._trees)
         calls = launch.calls
         if resume and calls.refusal:
             self._refused.add(resume.serial)
@@ -152,8 +151,7 @@ class CellTask:
         if farewell and farewell.errors:
             if not isinstance(ending.error, BaseException):
                 ending.error = _rebuilt(farewell.pickled_error, farewell.errors[0].types[0], farewell.errors[0].message)
-            rendered = farewell.rendered
-            ending.error._render_traceback_ = lambda: rendered  # type: ignore[attr-defined]
+            show_as(ending.error, farewell.rendered)
 
     def _offer_restore(self, run: Run) -> None:
         for checkpoint in checkpoints.find(self._checkpoints)[0]:
@@ -202,4 +200,4 @@ def _rebuilt(pickled: bytes | None, name: str, message: str) -> BaseException:
     with contextlib.suppress(Exception):
         error: BaseException = pickle.loads(pickled or b"")
         return error
-    return type(name, (GuardError,), {})(message)  # type: ignore[no-any-return]
+    return type(name, (GuardError,), {})(message)

@@ -12,14 +12,14 @@ from collections.abc import Iterator
 from typing import Any
 
 import colabguard
-from colabguard import dashboard, history, runtime, units
+from colabguard import dashboard, diagnosis, history, runtime, units
 from colabguard.knobs import command
 from colabguard.options import Options
 from colabguard.process.scratch import scratch
-from colabguard.run import Run, Status
+from colabguard.run import Attempt, Evidence, Run, Status
 from colabguard.supervisor import supervise
 from colabguard.tasks.preview import preview
-from colabguard.worker.probe import Probe
+from colabguard.worker.probe import Probe, error_chain
 
 
 def guard_cell(text: str, shell: Any, options: Options) -> BaseException | None:
@@ -27,8 +27,14 @@ def guard_cell(text: str, shell: Any, options: Options) -> BaseException | None:
     from colabguard.tasks.cell import CellTask
     from colabguard.worker.cell import Cell
 
-    cell = Cell.read(text, shell)
     run = _new_run(text, options)
+    try:
+        cell = Cell.read(text, shell)
+    except SyntaxError as error:
+        run.status, run.attempts = Status.FAILED, [Attempt(1)]
+        run.attempts[0].diagnosis = diagnosis.explain(Evidence(errors=tuple(error_chain(error))), run)
+        colabguard._last_run = run
+        return error.with_traceback(None)
     if options.dry_run:
         print(preview(run, options, lambda probe: _search(cell, shell, probe)))
         return None

@@ -15,7 +15,7 @@ from typing import Any
 
 from colabguard import frameworks
 from colabguard.dashboard import View
-from colabguard.errors import CommandFailed
+from colabguard.errors import CommandFailed, show_as
 from colabguard.knobs import live
 from colabguard.options import Options
 from colabguard.process.board import Board
@@ -75,9 +75,7 @@ class InKernel:
             evidence.command, evidence.exit_code, evidence.log = error.command, error.returncode, error.output
         if isinstance(error, KeyboardInterrupt) and not evidence.verdict:
             evidence.verdict = Cause.INTERRUPTED
-        with contextlib.suppress(AttributeError):
-            rendered = render(error, self._home.shell)
-            error._render_traceback_ = lambda: rendered  # type: ignore[attr-defined]
+        show_as(error, render(error, self._home.shell))
         if is_memory_failure(error):
             traceback.clear_frames(error.__traceback__)
         return Ending(False, evidence, board.facts, board.multinode, error)

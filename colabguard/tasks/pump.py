@@ -11,11 +11,13 @@ import time
 from collections.abc import Callable
 
 from colabguard.dashboard import View
-from colabguard.process import interrupts
+from colabguard.process import interrupts, waits
 from colabguard.process.board import Board
 from colabguard.process.tree import Tree
 
 SECOND_INTERRUPT = 10.0  # seconds within which another interrupt kills
+# A double click on the stop button must not cost the work, so the kill waits this long, and longer for a busy save.
+GRACE, SAVING_GRACE = 2.0, 30.0
 FLUSH_AFTER = 2**20  # characters; a kernel's stream would otherwise gather all that a flood brings
 
 
@@ -30,6 +32,9 @@ class Pump:
         self._interrupted_at: list[float] = []
         self.interruptible = True  # False until the user's code can take an interrupt
         self.killed_by_user = False
+        self.saving = False
+        self._kill_at: float | None = None
+        self._work = (0.0, 0)
         self.watch(tree.control.fileno(), tree.listen)
         for descriptor in self._names:
             self.watch(descriptor, lambda descriptor=descriptor: self._pass_on(descriptor))  # type: ignore[misc]
@@ -58,6 +63,8 @@ class Pump:
                     if reader := self._readers.get(descriptor):
                         reader()
                 self._view.refresh()
+                if self._kill_at is not None and time.monotonic() > self._kill_at:
+                    self._kill_unless_saving()
             self.drain()
 
     def drain(self) -> None:
@@ -100,9 +107,22 @@ class Pump:
 
     def _on_interrupt(self) -> None:
         now, earlier = time.monotonic(), self._interrupted_at
-        if not self.interruptible or len(earlier) > 1 or (earlier and now - earlier[-1] < SECOND_INTERRUPT):
-            self.killed_by_user = True
-            self._tree.order_kill()
+        if not self.interruptible or len(earlier) > 1:
+            self._kill()
+        elif earlier and now - earlier[-1] < SECOND_INTERRUPT:
+            self._kill_at, self._work = now + GRACE, waits.work(self.worker)
         else:
             self._tree.interrupt()
         earlier.append(now)
+
+    def _kill_unless_saving(self) -> None:
+        (seconds, written), self._work = self._work, waits.work(self.worker)
+        busy = self._work[0] - seconds > GRACE / 4 or self._work[1] - written > FLUSH_AFTER
+        if self.saving and busy and time.monotonic() < self._interrupted_at[-1] + SAVING_GRACE:
+            self._kill_at = time.monotonic() + GRACE
+        else:
+            self._kill()
+
+    def _kill(self) -> None:
+        self.killed_by_user, self._kill_at = True, None
+        self._tree.order_kill()

@@ -101,8 +101,8 @@ class _Child:
         job = self._job
         try:
             tracker, sent = self._take_inputs(sent)
-        except inputs.LoadError as error:
-            self._call("unloadable", *error.args)
+        except inputs.LoadError as problem:
+            self._call("unloadable", *problem.args)
             return
         gc.freeze()  # the collector would touch, and so copy, every page that a fork shares
         hooks = probe.install(str(job.folder), "cell")

@@ -27,13 +27,13 @@ from colabguard.worker import scripts
 from colabguard.worker.probe import Probe
 
 # A pipe's status is that of its last command, so log them all. pipefail would change what && and || do.
-# Passing $_ last keeps it as it was.
+# Each is logged before the next command, so the exit gets one. Passing $_ last keeps it as it was.
 _TRAPS = r"""
 __colabguard() { printf '%s\t%s\0' "$1" "$2" 2>/dev/null >>"$__colabguard_log" || :; }
 __colabguard_log=$BASH_ENV.log
 if [ -n "$COLABGUARD_BASH_ENV" ]; then BASH_ENV=$COLABGUARD_BASH_ENV; . "$BASH_ENV"; else unset BASH_ENV; fi
 unset COLABGUARD_BASH_ENV
-trap '{ __colabguard "${PIPESTATUS[*]}" "" "$_"; } 2>/dev/null' EXIT
+trap : EXIT
 trap '{ __colabguard "${PIPESTATUS[*]}" "$BASH_COMMAND" "$_"; } 2>/dev/null' DEBUG
 """
 _FATAL = {signal.SIGKILL, signal.SIGSEGV, signal.SIGABRT, signal.SIGBUS, signal.SIGILL, signal.SIGFPE}
