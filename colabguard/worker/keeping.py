@@ -74,7 +74,7 @@ class Keeper:
     def capture(self) -> Any:
         states = [kind.get(obj) if (kind := _kind(obj)) else self._contents(obj) for obj in self._objects]
         assigned = {
-            name: self._refer(value)
+            name: self._refer(value if id(value) in self._positions else _alone(value))
             for name, value in self._variables().items()
             if not self._is_as_before(name, value) and not sketch.is_size(name) and sketch.is_data(value)
         }
@@ -194,9 +194,9 @@ def _kind(obj: Any) -> _Kind | None:
     if hasattr(cls, "state_dict") and hasattr(cls, "load_state_dict"):
         return _Kind(cls.state_dict, cls.load_state_dict, _settings)
     if is_a(obj, "torch", "Tensor"):
-        return _Kind(lambda tensor: (tensor.detach(), _gradient(tensor)), _put_tensor, lambda each: tuple(each.shape))
+        return _Kind(lambda tensor: (_raw(tensor), _gradient(tensor)), _put_tensor, _layout)
     if is_a(obj, "numpy", "ndarray"):
-        return _Kind(lambda array: array, _put_array, lambda array: (array.shape, str(array.dtype)))
+        return _Kind(_raw, _put_array, _layout)
     if hasattr(cls, "assign") and hasattr(cls, "numpy"):  # a variable of Keras or TensorFlow
         return _Kind(cls.numpy, cls.assign, lambda variable: tuple(variable.shape))
     if isinstance(obj, random.Random) and not isinstance(obj, random.SystemRandom):
@@ -219,20 +219,46 @@ def _settings(obj: Any) -> Any:
     return sketch.of(numbers)
 
 
+def _raw(array: Any) -> Any:
+    """Its memory where that is one block, which is read straight back: a dataset would not fit twice."""
+    from colabguard.state.memory import Span
+
+    if is_a(array, "numpy", "ndarray"):
+        plain = array.flags.c_contiguous and not array.dtype.hasobject
+        return Span(array, array.ctypes.data, array.nbytes) if plain else array
+    plain = array.device.type == "cpu" and not array.is_sparse and array.is_contiguous()
+    return Span(array, array.data_ptr(), array.nbytes) if plain else array.detach()
+
+
+def _layout(array: Any) -> Any:
+    return tuple(array.shape), str(array.dtype), sketch.is_array(_raw(array))
+
+
+def _alone(value: Any) -> Any:
+    """A slice would bring along all that it was cut from."""
+    if is_a(value, "numpy", "ndarray") and value.base is not None:
+        return value.copy()
+    return value.clone() if is_a(value, "torch", "Tensor") and value._base is not None else value
+
+
 def _gradient(tensor: Any) -> Any:
     return tensor.grad if tensor.is_leaf else None
 
 
 def _put_tensor(tensor: Any, state: Any) -> None:
-    if 0 not in tensor.stride() or not tensor.numel():  # an expanded view cannot be written, nor have changed
+    if not sketch.is_array(state[0]):
+        state[0].copy_to(_raw(tensor))
+    elif 0 not in tensor.stride() or not tensor.numel():  # an expanded view cannot be written, nor have changed
         tensor.data.copy_(state[0])
     if tensor.is_leaf:
         tensor.grad = state[1]
 
 
 def _put_array(array: Any, saved: Any) -> None:
-    if array.flags.writeable:
+    if array.flags.writeable and sketch.is_array(saved):
         array[...] = saved
+    elif array.flags.writeable:
+        saved.copy_to(_raw(array))
 
 
 def _get_module(module: Any) -> Any:

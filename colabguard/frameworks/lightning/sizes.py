@@ -46,8 +46,6 @@ class Sizes:
 
     def run(self, original: Callable[..., Any], trainer: Any, *args: Any, **kwargs: Any) -> Any:
         __tracebackhide__ = True
-        if trainer.state.fn == "fit":
-            self._probe.remember(SINK_ONLY)
         self._calls.append(call := _Call(trainer, *_trainers.named(trainer, "trainer")))
         try:
             return original(trainer, *args, **kwargs)
@@ -87,6 +85,7 @@ class Sizes:
         return pytorch.resize(loader, size, knob)
 
     def _fit_training(self, call: _Call, loaders: list[Any], name: str, from_hook: bool) -> None:
+        self._probe.remember(SINK_ONLY)  # only now: batches that no DataLoader makes must be lowered at their source
         trainer, sizes = call.trainer, [self._size(each) for each in loaders]
         knob, ceiling = _trainers.batch_knob(self._probe, "train", max(sizes), name, call.place)
         division = divide(trainer, knob.value, self._written.get(trainer, _ACCUMULATION), ceiling, self._probe, sizes)
