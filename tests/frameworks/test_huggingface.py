@@ -87,7 +87,7 @@ def test_evaluation_is_lowered_apart_and_does_not_repeat_the_training(kernel):
         def main():
             return trainer.train().global_step, trainer.evaluate()
     """)
-    kernel.guard("steps, scores = main()", "--ram-limit 800MB --start fork --checkpoint-every 0")
+    kernel.guard("steps, scores = main()", "--ram-limit 570MB --start fork --checkpoint-every 0")
     run = kernel.last_run()
     assert set(changes(run)) == {"per_device_eval_batch_size"} and run["fidelity"] == "equivalent", run["report"]
     assert (run["attempts"][-1]["resumed"], run["attempts"][-1]["steps"]) == ("step 3 of trainer.train()", 0)
