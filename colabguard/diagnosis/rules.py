@@ -156,8 +156,10 @@ WORKER_LOST = Rule(Cause.NATIVE_CRASH, "lost a loader's worker", advice=(_NO_WOR
 PROBABLY_HOST_OOM = Rule(Cause.HOST_OOM, "was killed, most likely for using too much RAM", advice=(_LESS_RAM,))
 KILLED = Rule(
     Cause.KILLED,
-    "was killed from outside (SIGKILL), with no sign of memory pressure",
-    advice=("Look for what sent the signal: a kill command, a scheduler or a time limit.",),
+    "was killed from outside (SIGKILL)",
+    advice=(
+        "Nothing shows memory pressure. Look for what sent the signal: a kill command, a scheduler or a time limit.",
+    ),
 )
 DEVICE_ASSERT = Rule(
     Cause.USER_ERROR,

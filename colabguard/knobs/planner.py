@@ -133,8 +133,7 @@ class Planner:
             trial.evidence.worker_ram > 0.4 * (attempt.peak_ram - attempt.base_ram) or trial.diagnosis.in_worker
         )
         if not workers or not in_workers:
-            self._lower_workers(attempt, cpus)
-            return False
+            return self._fit_threads(attempt, trial, workers)
         fitting = min(estimate.fitting_workers(trial, workers), cpus)
         self._lower_workers(attempt, fitting)
         if fitting and (prefetch := choice.largest(attempt, "prefetch")):
@@ -142,6 +141,17 @@ class Planner:
         # If not even one worker's share fits, the batch that it builds is too large as well.
         one_fits = trial.evidence.worker_ram / workers + trial.evidence.untouched <= trial.capacity - trial.floor
         return bool(fitting) or one_fits or not trial.knob
+
+    def _fit_threads(self, attempt: Attempt, trial: Trial, workers: int) -> bool:
+        """Keras and tf.data load in threads, whose memory cannot be told from the model's."""
+        cpus = self._run.runtime.cpus
+        self._lower_workers(attempt, cpus)
+        if trial.evidence.worker_ram or len(self._trials) >= 3:
+            return False
+        prefetch = choice.largest(attempt, "prefetch")
+        if prefetch and prefetch.origin == Origin.SINK and choice.in_force(prefetch, attempt) > 4:
+            return self._lower(prefetch, attempt, 2)
+        return not trial.knob and workers > 1 and self._lower_workers(attempt, min(workers // 2, cpus))
 
     def _lower_workers(self, attempt: Attempt, most: int) -> bool:
         knobs = [knob for knob in attempt.knobs if knob.kind == "workers" and choice.in_force(knob, attempt) > most]

@@ -13,7 +13,11 @@ from colabguard.runtime.procfs import number, read
 
 _PAGE = os.sysconf("SC_PAGE_SIZE")
 _TICKS = os.sysconf("SC_CLK_TCK")
-_MAPPING = re.compile(rb"rw-p \w+ 00:00 0 +(?:\[heap\])?\nSize: +(\d+) kB\n(?:\w+: .*\n){0,10}?Private_Dirty: +(\d+)")
+_MAPPING = re.compile(
+    rb"^(\w+)-\w+ rw-[ps] \w+ (?:00:00 0 +(?:\[heap\])?|\S+ \d+ +/dev/shm/.*)\n"
+    rb"Size: +(\d+) kB\n(?:\w+: .*\n){0,10}?Private_Dirty: +(\d+)",
+    re.MULTILINE,
+)
 
 
 def _stat(pid: int) -> list[bytes]:
@@ -148,15 +152,20 @@ def _shared_files(pids: Iterable[int]) -> dict[int, int]:
     return sizes
 
 
-def filling(pid: int) -> tuple[int, int]:
-    """The size of the mapping that a stopped process was filling, and how much of it is untouched.
+def mappings(pid: int) -> dict[bytes, tuple[int, int]]:
+    """The size of each anonymous mapping and how much of it has been written, by address."""
+    found = _MAPPING.findall(read(f"/proc/{pid}/smaps"))
+    return {address: (int(size) * 1024, int(dirty) * 1024) for address, size, dirty in found}
+
+
+def filling(before: dict[bytes, tuple[int, int]], after: dict[bytes, tuple[int, int]]) -> tuple[int, int]:
+    """The size of the mapping that was being filled between two readings, and how much of it was untouched.
 
     A watchdog's kill has no failed allocation to read, but the allocation that caused it is still in the map.
     """
-    mappings = [(int(size) * 1024, int(dirty) * 1024) for size, dirty in _MAPPING.findall(read(f"/proc/{pid}/smaps"))]
-    begun = [(size - dirty, size) for size, dirty in mappings if dirty >= 2**22]
-    untouched, size = max(begun, default=(0, 0))
-    return (size, untouched) if untouched >= 2**22 else (0, 0)
+    grown = [(after[key][1] - dirty, size, size - dirty) for key, (size, dirty) in before.items() if key in after]
+    growth, size, untouched = max(grown, default=(0, 0, 0))
+    return (size, untouched) if growth >= 2**18 and untouched >= 2**22 else (0, 0)
 
 
 def catches(pid: int, signal_number: int) -> bool:

@@ -60,7 +60,7 @@ class Watchdog:
         self._oom_kills = self._system.oom_kills()
         self._stall = StallDetector(options.stall_timeout)
         self._gpus = GpuMonitor()
-        self._stop = threading.Event()
+        self._stop, self._metering = threading.Event(), threading.Lock()
         self._thread = threading.Thread(target=self._loop, name="colabguard-watchdog", daemon=True)
         self._high, self._low, self._ram = 0, 2**62, 0
         self._sampled, self._cpu = time.monotonic(), 0.0
@@ -92,13 +92,16 @@ class Watchdog:
 
     def started(self) -> None:
         """The user's code is about to run."""
-        self._order.attempt.base_ram = self._ram
+        with self._metering:
+            self.members.update()
+            self._order.attempt.base_ram = self._meter.added(self.members.pids | self._own, 2**62, False)
         self._order.attempt.activity = Activity.RUNNING
 
     def _loop(self) -> None:
         pause = 0.01
         while not self._stop.wait(pause):
-            headroom = self._check_memory()
+            with self._metering:
+                headroom = self._check_memory()
             # A quick leak needs its samples too.
             climbed = self._ram - self._highest > self._order.run.ram_limit / 20
             if climbed or time.monotonic() - self._sampled >= SAMPLE_EVERY:
@@ -129,14 +132,25 @@ class Watchdog:
         self.evidence.verdict = Cause.HOST_OOM
         self._signal(self.members.pids, signal.SIGSTOP)
         self._board.update(self.members.pids | self._own)
-        self._meter.measure(self.members.pids | self._own)
+        attempt = self._order.attempt
+        attempt.peak_ram = self._high = max(attempt.peak_ram, self._meter.measure(self.members.pids | self._own))
         self._note_workers()
         if shares := self._meter.by_process:
-            largest = max(shares, key=shares.__getitem__)
-            self.evidence.filling, self.evidence.untouched = meter.filling(largest)
-            self._dump_stacks({largest} - self._own, patience=0.05)
+            self._examine(max(shares, key=shares.__getitem__))
         self._signal(self.members.pids, signal.SIGKILL)
         self._subject.order_kill()
+
+    def _examine(self, pid: int) -> None:
+        """Let a stopped process run for moments: it writes its stack, and shows which allocation it is filling."""
+        before, others = meter.mappings(pid), {pid} - self._own
+        self._dump_stacks(others, patience=0.05)
+        for _ in range(3):
+            self._signal(others, signal.SIGSTOP)
+            self.evidence.filling, self.evidence.untouched = meter.filling(before, meter.mappings(pid))
+            if self.evidence.filling or self._system.available() < RESERVE / 2:
+                break
+            self._signal(others, signal.SIGCONT)
+            time.sleep(0.005)
 
     def _note_workers(self) -> None:
         roles = self._board.roles

@@ -33,7 +33,10 @@ def obstacle(
 
     for position, statement in enumerate(statements[: place.statement]):
         finished = position in trained or isinstance(statement, (ast.For, ast.While, ast.Expr, *_DEFINITIONS))
-        if not finished and depends(statement) and not _names(statement, ast.Store) <= refitted:
+        written = _names(statement, ast.Store)
+        # What it made has been lowered in place, or it only sets numbers, as `batch_size, lr = 64, 0.1` does.
+        mended = written <= refitted or (written & refitted and not _names(statement, ast.Load))
+        if not finished and not mended and depends(statement):
             return f"line {statement.lineno} was computed from the old size"
     loop = statements[place.statement]
     if place.iterations and isinstance(loop, ast.For | ast.While):
