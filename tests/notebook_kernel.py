@@ -16,7 +16,7 @@ import psutil
 from jupyter_client.manager import start_new_kernel
 
 ANSI = re.compile(r"\x1b\[[0-9;]*[A-Za-z]")
-PATIENCE = 200
+PATIENCE = 150
 
 
 @dataclass
@@ -78,6 +78,7 @@ class Kernel:
             "PATH": os.pathsep.join([str(Path(sys.executable).parent), os.environ["PATH"]]),
             "COLABGUARD_HOME": str(self.root / "home"),
             "IPYTHONDIR": str(self.root / "ipython"),
+            "OMP_WAIT_POLICY": "passive",  # spinning threads starve the tests that run beside this one
             "TMPDIR": str(self.temporary),
             **(env or {}),
         }

@@ -1,0 +1,209 @@
+"""Real PyTorch training under real memory pressure."""
+
+import importlib.util
+
+import pytest
+
+pytestmark = pytest.mark.skipif(not importlib.util.find_spec("torch"), reason="needs PyTorch")
+
+SET_UP = """
+import copy, time, torch
+from torch import nn
+from torch.utils.data import DataLoader, Dataset, TensorDataset
+
+def train(model, optimizer, loader, megabytes=8):
+    sizes = []
+    for step, (x, y) in enumerate(loader):
+        if step == 1:
+            activations = torch.ones(len(x), megabytes * 250_000)
+            time.sleep(0.2)
+            del activations
+        optimizer.zero_grad()
+        nn.functional.mse_loss(model(x), y).backward()
+        optimizer.step()
+        sizes.append(len(x))
+    return sizes
+
+torch.manual_seed(0)
+data = TensorDataset(torch.randn(1024, 8), torch.randn(1024, 1))
+model = nn.Linear(8, 1)
+twin, optimizer = copy.deepcopy(model), torch.optim.Adam(model.parameters())
+"""
+
+
+@pytest.fixture
+def notebook(kernel):
+    kernel.ok(SET_UP)
+    return kernel
+
+
+def test_a_loader_from_an_earlier_cell(notebook, start):
+    notebook.ok("loaders = {'train': DataLoader(data, 256), 'val': DataLoader(data, 256)}")
+    notebook.guard("sizes = train(model, optimizer, loaders['train'])", f"--start {start} --ram-limit 900MB")
+    run = notebook.last_run()
+    size = notebook.value("sizes[0]")
+    assert [(each["cause"], each["start"]) for each in run["attempts"]] == [("host_oom", start), (None, start)]
+    assert 40 <= size < 112 and run["attempts"][1]["steps"] == notebook.value("len(sizes)")
+    assert notebook.value("loaders['train'].batch_size, loaders['val'].batch_size") == (size, 256)
+    notebook.ok("train(twin, torch.optim.Adam(twin.parameters()), loaders['train'], 0)")
+    assert notebook.value(
+        "torch.equal(model.weight, twin.weight), optimizer.param_groups[0]['params'][0] is model.weight"
+    ) == (True, True)
+
+
+def test_a_variable_that_feeds_the_loader_is_lowered_once(notebook):
+    cell = """
+        BATCH_SIZE = 256
+        loader = DataLoader(data, batch_size=BATCH_SIZE, shuffle=True, drop_last=True)
+        steps = len(data) // BATCH_SIZE
+        sizes = train(model, optimizer, loader)
+    """
+    notebook.guard(cell, "--ram-limit 500MB")
+    assert notebook.value("sizes == [BATCH_SIZE] * steps, 30 <= BATCH_SIZE < 63") == (True, True)
+
+
+def test_a_loader_in_an_imported_module(notebook):
+    notebook.write(
+        "pipeline.py",
+        """
+        import torch
+        loader = torch.utils.data.DataLoader([(torch.ones(8), torch.ones(1))] * 600, batch_size=256)
+        """,
+    )
+    notebook.ok("import pipeline")
+    notebook.guard("sizes = train(model, optimizer, pipeline.loader)", "--ram-limit 500MB")
+    assert notebook.value("30 <= sizes[0] < 63, pipeline.loader.batch_size == sizes[0]") == (True, True)
+
+
+def test_memory_in_the_workers_lowers_the_workers_and_not_the_batch(notebook):
+    notebook.ok(
+        """
+        class Cached(Dataset):
+            cache = None
+            def __len__(self): return 64
+            def __getitem__(self, index):
+                if self.cache is None:
+                    self.cache = torch.ones(40_000_000)
+                time.sleep(0.01)
+                return data[index]
+        loader = DataLoader(Cached(), batch_size=4, num_workers=6)
+        """
+    )
+    notebook.guard("sizes = train(model, optimizer, loader, 0)", "--ram-limit 500MB")
+    assert notebook.value("loader.num_workers in (1, 2), loader.batch_size, sum(sizes)") == (True, 4, 64)
+    assert notebook.last_run()["fidelity"] == "equivalent"
+
+
+def test_queued_batches_count_as_memory(notebook):
+    notebook.ok(
+        """
+        class Large(Dataset):
+            def __len__(self): return 24
+            def __getitem__(self, index):
+                open("made", "a").write("x")
+                return torch.ones(10_000_000)
+        loader = DataLoader(Large(), batch_size=1, num_workers=2, prefetch_factor=12)
+        """
+    )
+    cell = """
+        open("made", "w").close()
+        for x in loader:
+            while len(open("made").read()) < 2 * loader.prefetch_factor:
+                time.sleep(0.02)
+    """
+    notebook.guard(cell, "--ram-limit 500MB")
+    assert notebook.causes() == ["host_oom", None]
+    assert notebook.value("loader.prefetch_factor") <= 2
+
+
+@pytest.mark.parametrize(
+    ("fault", "cause"),
+    [
+        ("os.kill(os.getpid(), signal.SIGBUS)", "shm_full"),
+        ("ctypes.string_at(0)", "native_crash"),
+        ("threading.Event().wait()", "stalled"),
+    ],
+)
+def test_a_worker_that_dies_or_hangs_is_retried_without_workers(notebook, fault, cause):
+    notebook.ok(
+        f"""
+        import ctypes, os, signal, threading
+        class Fragile(Dataset):
+            def __len__(self): return 8
+            def __getitem__(self, index):
+                if torch.utils.data.get_worker_info():
+                    {fault}
+                return data[index]
+        """
+    )
+    cell = "sizes = train(model, optimizer, DataLoader(Fragile(), 4, num_workers=1, persistent_workers=True), 0)"
+    notebook.guard(cell, "--stall-timeout 1.5")
+    assert (notebook.causes(), notebook.value("sizes")) == ([cause, None], [4, 4])
+
+
+def test_a_failure_in_evaluation_does_not_repeat_the_training(notebook):
+    notebook.ok("train_loader, test_loader = DataLoader(data, 64, shuffle=True), DataLoader(data, 512)")
+    cell = """
+        schedule = torch.optim.lr_scheduler.OneCycleLR(optimizer, 0.1, total_steps=len(train_loader))
+        for epoch in range(2):
+            open("epochs", "a").write(str(epoch))
+            train(model, optimizer, train_loader, 0)
+        count = 0
+        for x, y in test_loader:
+            activations = torch.ones(len(x), 500_000)
+            time.sleep(0.05)
+            count += len(x)
+            del activations
+    """
+    notebook.guard(cell, "--ram-limit 400MB")
+    assert (notebook.cwd / "epochs").read_text() == "01"
+    assert notebook.value("count, train_loader.batch_size, test_loader.batch_size < 200") == (1024, 64, True)
+    assert notebook.value("int(optimizer.state[model.weight]['step'])") == 32
+
+
+DEEP = """
+class Scale(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.weight = nn.Parameter(torch.ones(()))
+    def forward(self, x):
+        return torch.relu(x * self.weight)
+class Deep(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.layers = nn.Sequential(*[Scale() for _ in range(10)])
+    def forward(self, x):
+        return self.layers(x[:, :4, None].expand(-1, 4, 20_000)).mean((1, 2))[:, None]
+model = Deep()
+twin, optimizer = copy.deepcopy(model), torch.optim.SGD(model.parameters(), 0.1)
+"""
+
+
+def test_a_deep_model_far_over_the_limit_lands_near_what_fits(notebook):
+    notebook.ok(DEEP + "some = TensorDataset(*data[:40])")
+    notebook.guard("train(model, optimizer, DataLoader(some, 40), 0)")
+    need = notebook.last_run()["attempts"][0]["peak_ram"]
+    notebook.ok("loader = DataLoader(TensorDataset(*data[:400]), 400)")
+    notebook.guard("sizes = train(model, optimizer, loader, 0)", f"--ram-limit {need}")
+    assert notebook.causes()[0] == "host_oom"
+    assert 12 <= notebook.value("sizes[0]") <= 60
+
+
+@pytest.mark.parametrize(
+    ("options", "cell"),
+    [
+        ("--keep-batch", "train(model, optimizer, DataLoader(some, 128), 0)"),
+        ("", "train(model, optimizer, [some.tensors], 0)"),
+        ("", "train(model, optimizer, [(x, y.view(128, 1)) for x, y in DataLoader(some, 128)], 0)"),
+    ],
+    ids=["asked for", "no knob", "a smaller batch breaks the cell"],
+)
+def test_the_batch_is_kept_by_splitting(notebook, options, cell):
+    notebook.ok(DEEP + "some = TensorDataset(*data[:128])")
+    notebook.guard(f"sizes = {cell}", f"--ram-limit 300MB {options}")
+    run = notebook.last_run()
+    notebook.ok("train(twin, torch.optim.SGD(twin.parameters(), 0.1), [some.tensors], 0)")
+    assert (notebook.value("sizes"), run["fidelity"], run["attempts"][0]["cause"]) == ([128], "equivalent", "host_oom")
+    assert notebook.value(
+        "all(torch.allclose(a, b, 1e-4, 1e-5) for a, b in zip(model.parameters(), twin.parameters()))"
+    )
