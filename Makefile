@@ -1,0 +1,53 @@
+PYTHON ?= python3
+PYTHON_313 ?= python3.13
+VENV ?= .venv
+BIN := $(VENV)/bin
+PIP := $(BIN)/python -m pip install --quiet
+TORCH := torch==2.13.0
+
+.PHONY: demo test test-colab test-gpu lint bench
+
+demo: $(VENV)/.demo
+	$(BIN)/python scripts/run_notebook.py examples/quickstart.ipynb
+
+test: $(VENV)/.test
+	$(BIN)/python -m pytest -n 2 --dist loadfile
+
+# The tests that need no framework, on Python 3.13 with Colab's versions.
+test-colab: .venv-colab/.ready
+	.venv-colab/bin/python -m pytest -n 2 --dist loadfile
+
+# In the current environment, whose PyTorch can see a GPU.
+test-gpu:
+	$(PYTHON) -m pip install --quiet . pytest pytest-timeout ipykernel
+	$(PYTHON) -m pytest tests/test_gpu.py
+
+lint: $(VENV)/.test
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+
+# A missed target is a result, so the rest still run.
+bench: $(VENV)/.test
+	-$(BIN)/python benchmarks/rescue.py
+	-$(BIN)/python benchmarks/overhead.py
+	-$(BIN)/python benchmarks/state.py
+	-$(BIN)/python benchmarks/keep_batch.py
+	-$(BIN)/python benchmarks/dashboard.py
+	-$(BIN)/python benchmarks/diagnosis.py
+
+# Plain `torch` on Linux is the CUDA build, of several gigabytes. macOS has only one build.
+$(VENV)/.demo: pyproject.toml requirements/demo.txt
+	$(PYTHON) -m venv $(VENV)
+	$(PIP) $(TORCH)+cpu 2>/dev/null || $(PIP) $(TORCH) --index-url https://download.pytorch.org/whl/cpu
+	$(PIP) -r requirements/demo.txt -e .
+	touch $@
+
+$(VENV)/.test: $(VENV)/.demo requirements/test.txt
+	$(PIP) -r requirements/test.txt
+	touch $@
+
+.venv-colab/.ready: pyproject.toml requirements/colab.txt
+	$(PYTHON_313) -m venv .venv-colab
+	.venv-colab/bin/python -m pip install --quiet -r requirements/colab.txt -e .
+	touch $@
