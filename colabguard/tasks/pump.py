@@ -45,6 +45,8 @@ class Pump:
 
     @property
     def worker(self) -> int:
+        while not self._tree.worker and self._tree.keeper:  # a short cell can end before the keeper has spoken
+            self._tree.listen()
         return self._tree.worker
 
     def watch(self, descriptor: int, reader: Callable[[], object]) -> None:
