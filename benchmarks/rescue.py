@@ -31,6 +31,7 @@ from colabguard.process.meter import Members, Meter
 from colabguard.runtime.procfs import number, read
 
 SLACK = 1.1  # of the cap over the measured need
+KILL_AT = 1.25  # of the cap: the room that the default limit leaves below the system's
 PATIENCE = 120
 COUNT = "open('tried', 'a').write(f'{batch_size} ')\n"
 TUNER = """
@@ -124,11 +125,11 @@ def watch(pid: int, cap: int) -> tuple[int, int]:
     os.kill(pid, signal.SIGCONT)
     while not os.waitpid(pid, os.WNOHANG)[0]:
         joined = members.update()
-        used = meter.added({pid, os.getpid(), *members.pids}, int(1.1 * cap) or 2**62, joined)
+        used = meter.added({pid, os.getpid(), *members.pids}, int(KILL_AT * cap) or 2**62, joined)
         peak, data = max(peak, used), max(data, *(data_size(each) - data_before for each in (pid, *members.pids)))
         if time.monotonic() > deadline or used > 8e9:
             os.kill(pid, signal.SIGKILL)
-        elif cap and used >= 1.1 * cap:
+        elif cap and used >= KILL_AT * cap:
             adjusted = {each: read(f"/proc/{each}/oom_score_adj") for each in (pid, *members.pids)}
             victim = max(adjusted, key=lambda each: (int(adjusted[each] or 0), meter.by_process.get(each, 0)))
             with contextlib.suppress(OSError):

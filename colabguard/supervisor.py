@@ -26,7 +26,7 @@ def supervise(task: Task, run: Run, options: Options, view: View) -> Ending:
     while True:
         ending = _attempt(task, run, options, planner, began)
         attempt = run.attempts[-1]
-        if attempt.number == 1 and recalled and attempt.changes:
+        if attempt.number == 1 and recalled.ceilings and attempt.changes:
             run.note("The sizes that fitted last time were used from the start. --fresh forgets them.")
         if not attempt.diagnosis or not _another(task, run, planner, ending):
             break
@@ -85,6 +85,6 @@ def _conclude(run: Run, ending: Ending) -> None:
         if last.diagnosis.cause.is_memory and (advice := diagnosis.give_up_advice(run, ending.evidence)):
             last.diagnosis = dataclasses.replace(last.diagnosis, advice=advice)
         if last.number > 1 and any("FileExistsError" in error.types for error in ending.evidence.errors):
-            run.note("Files are not rolled back, and this one is probably from attempt 1. Remove it and run again.")
+            run.note("Files are not rolled back, and this one is probably from attempt 1. Try exist_ok=True.")
     for note in diagnosis.observations(run, ending.evidence):
         run.note(note)

@@ -99,9 +99,10 @@ class Kernel:
             assert time.monotonic() < deadline, f"the cell never ended:\n{reply.text[-2000:]}"
             for name in [name for name in waiting if (self.cwd / name).exists()]:
                 waiting.pop(name)()
-            if answers and self.client.stdin_channel.msg_ready():
-                reply.messages.append(("input_request", self.client.get_stdin_msg()["content"]))
-                self.client.input(answers.pop(0))
+            if answers:
+                with contextlib.suppress(queue.Empty):
+                    reply.messages.append(("input_request", self.client.get_stdin_msg(timeout=0)["content"]))
+                    self.client.input(answers.pop(0))
             try:
                 message = self.client.get_iopub_msg(timeout=0.02)
             except queue.Empty:

@@ -33,7 +33,7 @@ def used(folder):
         "!false || true",
         "!sh -c 'kill -9 $$' || echo handled",
         "!if false; then echo no; fi",
-        "lines = !false",
+        "lines = get_ipython().getoutput('false')",
         "!mkdir -p a/b && cd $_ && test $(basename $PWD) = b",
         "!test -t 1",
     ],
@@ -43,8 +43,8 @@ def test_what_is_no_failure(kernel, cell):
 
 
 def test_an_earlier_failure_gets_a_note_and_the_last_one_fails_the_cell(kernel):
-    assert "'mkdir .' ended with status 1" in kernel.guard("!mkdir .\ndone = _exit_code").text
-    assert kernel.value("done") == 1
+    assert "'mkdir .' ended with status 1" in kernel.guard("!mkdir .\ndone = True").text
+    assert kernel.value("done, _exit_code") == (True, 1)
     assert kernel.guard("kept = 1\n!ls missing | cat", fails=True).error == "CommandFailed"
     assert kernel.value("kept") == 1 and len(kernel.causes()) == 1
 
@@ -58,7 +58,12 @@ def test_a_death_inside_a_pipe_fails_the_cell_at_once(kernel):
 
 def test_variables_expand_where_the_command_stands(kernel, start):
     kernel.ok("outer = 'far'")
-    cell = "def show(inner):\n    !echo {inner} $outer\nshow('near')\nlines = !echo {outer}; echo two"
+    cell = """
+        def show(inner):
+            !echo {inner} $outer
+        show("near")
+        lines = get_ipython().getoutput("echo {outer}; echo two")  # `lines = !...`, which IPython 7 on 3.13 rejects
+    """
     assert kernel.guard(cell, f"--start {start}").stdout == "near far\r\n"
     assert kernel.value("list(lines)") == ["far", "two"]
 
@@ -94,10 +99,19 @@ def test_a_script_is_rescued_however_it_is_run(kernel, cell):
     assert (kernel.cwd / "train.py").read_text() == TRAIN.lstrip()
 
 
-def test_a_cell_that_handles_the_status_itself_is_left_alone(kernel):
+@pytest.mark.parametrize(
+    "cell",
+    [
+        "import subprocess\nfailed = subprocess.run(['python', 'train.py']).returncode",
+        "import os\nfailed = os.system('python train.py') != 0",
+        "!python train.py\nfailed = _exit_code",
+        "!echo 'RuntimeError: CUDA out of memory.'; ls missing\nfailed = True",
+    ],
+)
+def test_a_cell_that_deals_with_the_status_or_only_prints_a_failure_is_left_alone(kernel, cell):
     kernel.write("train.py", TRAIN)
-    kernel.guard("import subprocess\ncode = subprocess.run(['python', 'train.py']).returncode")
-    assert (kernel.value("code"), kernel.causes()) == (1, [None])
+    kernel.guard(cell)
+    assert (kernel.value("failed"), kernel.causes()) == (1, [None])
 
 
 def test_the_environment_comes_back_without_our_hooks(kernel, start):

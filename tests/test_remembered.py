@@ -7,12 +7,13 @@ import pytest
 
 from colabguard.knobs import remembered
 from colabguard.knobs.remembered import forget, recall, remember
-from colabguard.records import Ceiling
+from colabguard.records import Ceiling, Plan
 from colabguard.runtime import Gpu, Runtime
 from colabguard.units import GiB
 
 T4 = Runtime("colab", "Colab T4", 2, 11 * GiB, 10 * GiB, 5 * GiB, 5 * GiB, GiB, (Gpu("Tesla T4", 15 * GiB),))
-SIZES = (Ceiling("batch", ("train", "either"), 256, 96), Ceiling("workers", ("either",), 8, 0))
+BATCH = Ceiling("batch", ("train", "either"), 256, 96)
+SIZES = Plan((BATCH, Ceiling("workers", ("either",), 8, 0)), facts=("sink-only:batch",))
 
 
 @pytest.fixture(autouse=True)
@@ -24,15 +25,15 @@ def folder(tmp_path, monkeypatch):
 def test_recall_and_forget():
     forget("../cell")
     remember("../cell", T4, None, SIZES)
-    remember("../cell", T4, GiB, SIZES[:1])
+    remember("../cell", T4, GiB, Plan((BATCH,)))
     later = replace(T4, ram=T4.ram - 8192, ram_free=GiB, gpus=(Gpu("Tesla T4", 15 * GiB, 100),))
     assert recall("../cell", later, None) == SIZES
-    assert recall("../cell", T4, GiB) == SIZES[:1]
-    assert recall("../cell", T4, GiB + 1) == recall("other", T4, None) == ()
-    remember("../cell", T4, GiB, ())
-    assert recall("../cell", T4, GiB) == ()
+    assert recall("../cell", T4, GiB) == Plan((BATCH,))
+    assert recall("../cell", T4, GiB + 1) == recall("other", T4, None) == Plan()
+    remember("../cell", T4, GiB, Plan())
+    assert recall("../cell", T4, GiB) == Plan()
     forget("../cell")
-    assert recall("../cell", T4, None) == ()
+    assert recall("../cell", T4, None) == Plan()
 
 
 @pytest.mark.parametrize(
@@ -40,7 +41,7 @@ def test_recall_and_forget():
 )
 def test_other_hardware(other):
     remember("cell", T4, None, SIZES)
-    assert recall("cell", replace(T4, **other), None) == ()
+    assert recall("cell", replace(T4, **other), None) == Plan()
 
 
 @pytest.mark.parametrize(
@@ -59,7 +60,7 @@ def test_a_damaged_store_is_ignored_and_replaced(folder, old, new):
     remember("cell", T4, None, SIZES)
     (path,) = folder.iterdir()
     path.write_text(path.read_text().replace(old, new))
-    assert recall("cell", T4, None) == ()
+    assert recall("cell", T4, None) == Plan()
     remember("cell", T4, None, SIZES)
     assert recall("cell", T4, None) == SIZES
 
@@ -80,7 +81,7 @@ def test_a_home_that_cannot_be_written(folder):
     folder.write_text("a file")
     remember("cell", T4, None, SIZES)
     forget("cell")
-    assert recall("cell", T4, None) == ()
+    assert recall("cell", T4, None) == Plan()
 
 
 WRITER = f"""

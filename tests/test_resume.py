@@ -87,6 +87,31 @@ def test_a_loop_whose_positions_depend_on_the_size_starts_again_and_says_so(note
     assert "ran again" in reply.text and notebook.causes() == ["gpu_oom", None]
 
 
+@pytest.mark.parametrize(
+    "cell",
+    [
+        "step = 0\nwhile part := fetch(step):\n    seen += part\n    step += 1",
+        "parts = []\nfor at in range(0, 100, batch_size):\n    parts.append(data[at : at + batch_size].tolist())\n"
+        "for step in range(100):\n    seen += check(step, parts[step]) if step < len(parts) else []",
+    ],
+    ids=["a position inside a function", "batches made by an earlier loop"],
+)
+def test_no_sample_is_repeated_or_kept_at_the_old_size(notebook, cell):
+    notebook.ok(
+        f"""
+        batch_size, seen = 20, []
+        def check(step, part):
+            if step == 2 and len(part) > 10:
+                raise RuntimeError({CUDA!r})
+            return part
+        def fetch(step):
+            return check(step, data[step * batch_size : (step + 1) * batch_size].tolist())
+        """
+    )
+    notebook.guard(cell, "--checkpoint-every 0")
+    assert notebook.value("seen == data.tolist()")
+
+
 def test_restore_brings_the_last_checkpoint(notebook):
     cell = "import ctypes\nfor epoch in range(5):\n    weights[:] = epoch\n    if epoch == 3: ctypes.string_at(0)"
     assert "checkpoint at line 3, after 3 iterations" in notebook.guard(cell, "--checkpoint-every 0", fails=True).text

@@ -219,3 +219,23 @@ def test_a_syntax_error_shows_the_users_line_and_runs_nothing(notebook):
     reply = notebook.guard("weights += 1\nprint('unclosed", fails=True)
     assert reply.error == "SyntaxError" and "print('unclosed" in reply.text
     assert (notebook.causes(), notebook.value("float(weights[0])")) == (["user_error"], 0)
+
+
+def test_what_an_earlier_cell_computed_from_the_size_follows_it(notebook, start):
+    notebook.ok("import math\nBATCH_SIZE = 60\nsteps = math.ceil(data.shape[0] / BATCH_SIZE)\ntotal = 2 * steps")
+    cell = """
+        if BATCH_SIZE > 40: raise RuntimeError("CUDA out of memory.")
+        seen = sum(len(data[step * BATCH_SIZE : (step + 1) * BATCH_SIZE]) for step in range(total // 2))
+    """
+    assert "200 -> 400" in notebook.guard(cell, f"--start {start}").text
+    assert notebook.value("BATCH_SIZE, total, seen") == (30, 400, 6000)
+
+
+def test_an_object_made_for_the_old_size_is_named(notebook):
+    notebook.ok("bs = 60\nrates = np.linspace(1, 0, len(data) // bs)")
+    assert "`rates` was made for" in notebook.guard("rates\nif bs > 40: raise MemoryError").text
+
+
+def test_a_sweep_over_sizes_is_told_that_its_label_is_wrong(notebook):
+    notebook.write("train.py", "import sys\nif int(sys.argv[2]) > 40: raise RuntimeError('CUDA out of memory.')")
+    assert "still says 64" in notebook.guard("for n in [32, 64]:\n    !python train.py --batch_size {n}").text

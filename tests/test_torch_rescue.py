@@ -207,3 +207,31 @@ def test_the_batch_is_kept_by_splitting(notebook, options, cell):
     assert notebook.value(
         "all(torch.allclose(a, b, 1e-4, 1e-5) for a, b in zip(model.parameters(), twin.parameters()))"
     )
+
+
+def test_a_variable_that_evaluation_computes_with_follows_its_loader(notebook):
+    notebook.ok("batch_size = 64\ntest_loader = DataLoader(range(512), batch_size=batch_size)")
+    cell = """
+        found = torch.zeros(512, dtype=int)
+        for step, x in enumerate(test_loader):
+            if len(x) > 40: raise torch.OutOfMemoryError("CUDA out of memory.")
+            found[step * batch_size : (step + 1) * batch_size] = x
+    """
+    notebook.guard(cell)
+    assert notebook.value("found.tolist() == list(range(512)), batch_size") == (True, 32)
+
+
+def test_a_schedule_made_for_the_loaders_length_keeps_the_batch(notebook):
+    notebook.ok(
+        """
+        class Picky(nn.Linear):
+            def forward(self, x):
+                if len(x) > 200: raise torch.OutOfMemoryError("CUDA out of memory.")
+                return super().forward(x)
+        model, loader = nn.Sequential(Picky(8, 1)), DataLoader(data, 256)
+        optimizer = torch.optim.SGD(model.parameters(), 0.1)
+        schedule = torch.optim.lr_scheduler.CosineAnnealingLR(optimizer, len(loader))
+        """
+    )
+    notebook.guard("for x, y in loader:\n    model(x).sum().backward()\n    optimizer.step()\n    schedule.step()")
+    assert notebook.value("schedule.get_last_lr(), loader.batch_size") == ([0.0], 256)

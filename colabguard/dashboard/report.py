@@ -78,7 +78,10 @@ def closing_rows(run: Run) -> list[Row]:
     if run.saved and run.status != Status.SUCCEEDED:
         rows.append(("Saved", f"colabguard.last_run().restore() brings back {run.saved}."))
     if run.status == Status.SUCCEEDED:
-        edits = [f"{_named(change)} to {change.new}" for change in run.changes if change.kind != "split"]
+        # A variable that the cell also assigns is edited where it is assigned.
+        placed = {change.name for change in run.changes if change.place}
+        made = (each for each in run.changes if each.kind != "split" and (each.place or each.name not in placed))
+        edits = [f"{_named(change)} to {change.new}" for change in made]
         if edits:
             rows.append(("Edit", f"To make the fix permanent, set {' and '.join(dict.fromkeys(edits))}."))
     return rows
@@ -147,7 +150,8 @@ def _is_function(frame: Frame) -> bool:
 def _frame(frame: Frame) -> str:
     function = f"{frame.function}(), " if _is_function(frame) else ""
     place = re.sub(r"^.*/(?:(?:site|dist)-packages|lib/python3\.\d+)/", "", places.describe(frame.file, frame.line))
-    return f"{function}{place}: {clip(frame.text, 160)}" if frame.text else f"{function}{place}"
+    typed = re.sub(r"""get_ipython\(\)\.system\((['"])(.*)\1\)$""", r"!\2", frame.text)
+    return f"{function}{place}: {clip(typed, 160)}" if frame.text else f"{function}{place}"
 
 
 def _stack(stack: Stack, others: int) -> str:

@@ -65,10 +65,7 @@ def _what_is_large(found: Diagnosis, steps: int) -> str:
             "The dataset is loaded whole. Read it in parts (a Dataset that opens one sample at a time, chunksize=,"
             " mmap_mode='r'), or keep it in a smaller type such as uint8."
         )
-    return (
-        "No batch size or worker count made this fit. Look for a dataset that is loaded whole, or a model or input"
-        " that is too large. If the batch size has an unusual name, give it with --batch NAME."
-    )
+    return "Look for a dataset that is loaded whole, a model run on a whole set at once, or an input that is too large."
 
 
 def _more_room(run: Run, found: Diagnosis) -> list[str]:

@@ -2,6 +2,10 @@
 
 from __future__ import annotations
 
+import re
+
+from colabguard.knobs.derived import COMPUTES
+from colabguard.knobs.fitting import SINK_ONLY
 from colabguard.records import Kind, Knob, Origin, Phase, Plan
 from colabguard.run import Attempt
 
@@ -21,9 +25,12 @@ def batch_knobs(attempt: Attempt, phase: Phase | None, named: bool) -> list[Knob
     return list(distinct.values())
 
 
-def phases_of(knob: Knob, attempt: Attempt) -> tuple[Phase, ...]:
+def phases_of(knob: Knob, attempt: Attempt, facts: tuple[str, ...]) -> tuple[Phase, ...]:
     """An unlabelled loader takes the unlabelled sources with it, unless they belong to a training loader."""
-    if knob.kind != "batch":
+    sources = (each for each in attempt.knobs if each.origin != Origin.SINK and each.value == knob.value)
+    # `correct / (len(loader) * batch_size)` is right only while the variable and every loader of its size agree.
+    computed_with = any(COMPUTES + re.findall(r"\w+", each.name)[-1] in facts for each in sources)
+    if knob.kind != "batch" or (computed_with and knob.origin == Origin.SINK and SINK_ONLY not in facts):
         return ("train", "eval", "either")
     trains = any(
         each.origin == Origin.SINK and each.kind == "batch" and each.phase == "train" for each in attempt.knobs

@@ -51,7 +51,8 @@ class Trial:
         asked_for_less = 0 < self.allocation <= min(1.5 * share, 0.8) * earlier.allocation
         went_deeper = earlier.evidence.depth and not 0 < self.evidence.depth <= 1.2 * earlier.evidence.depth
         went_further = self.attempt.steps * self.size > 1.5 * earlier.attempt.steps * earlier.size
-        return bool(asked_for_less or went_deeper or went_further)
+        needed_less = self.demand < 0.6 * earlier.demand and earlier.allocation > earlier.capacity
+        return bool(asked_for_less or needed_less or went_deeper or went_further)
 
     def repeats(self, earlier: Trial) -> bool:
         """The very same allocation failed again, so it does not depend on what was lowered."""
@@ -74,13 +75,11 @@ def _fitting_share(trial: Trial, earlier: Trial | None) -> float:
         return HEADROOM * room / (need / trial.evidence.depth * BACKWARD)
     if trial.is_guess:
         return HEADROOM * room / need
-    if earlier and not earlier.is_guess and earlier.demand > trial.demand and earlier.size > trial.size:
-        per_sample = (earlier.demand - trial.demand) / (earlier.size - trial.size)
-        if (share := 1 - (trial.demand - trial.capacity) / per_sample / trial.size) > 0:
-            return HEADROOM * share
     # Between two readings: only this allocation grows with the batch, or all of it does.
-    alone = (trial.capacity - (trial.demand - trial.allocation)) / trial.allocation
-    return max(HEADROOM * alone, 0.55 * room / need)
+    rest = trial.demand - trial.allocation
+    alone = HEADROOM * (trial.capacity - rest) / trial.allocation
+    rest_is_fixed = earlier and abs(earlier.demand - earlier.allocation - rest) < 0.1 * room and alone > 0
+    return alone if rest_is_fixed else max(alone, 0.55 * room / need)
 
 
 def measured_size(run: Run, size: int, cause: Cause) -> int:
@@ -94,6 +93,8 @@ def measured_size(run: Run, size: int, cause: Cause) -> int:
         lows = [sample.ram_low for sample in attempt.curve.samples if sample.steps]
         if lows and peak - statistics.median(lows) > 0.1 * (peak - attempt.base_ram):
             floors.append(int(statistics.median(lows)))
+        else:  # imports and first touches, which a small batch makes look large
+            floors.append(attempt.base_ram + (peak - attempt.base_ram) // 2)
     if peak - max(floors) < capacity / 100:  # the peak was too brief to be seen
         return size
     return tidy(int(0.85 * size * statistics.geometric_mean((capacity - each) / (peak - each) for each in floors)))

@@ -6,10 +6,11 @@ import dataclasses
 import re
 
 from colabguard.knobs import choice, estimate
+from colabguard.knobs.derived import BUILT_FROM
 from colabguard.knobs.estimate import Trial
 from colabguard.knobs.fitting import SINK_ONLY
 from colabguard.options import Options
-from colabguard.records import Cause, Ceiling, Knob, Origin
+from colabguard.records import Cause, Ceiling, Knob, Origin, Plan
 from colabguard.run import Attempt, Evidence, Run
 
 CHEAP_TO_REDO = 60.0  # seconds of an attempt that may be given up for a larger size
@@ -17,14 +18,14 @@ _BROKEN_BY_SIZE = re.compile(r"shape|size|dimension|broadcast|reshape|Tried to s
 
 
 class Planner:
-    def __init__(self, run: Run, options: Options, ceilings: tuple[Ceiling, ...] = ()) -> None:
+    def __init__(self, run: Run, options: Options, recalled: Plan) -> None:
         self._run, self._options = run, options
-        self.ceilings = ceilings
-        self.facts: tuple[str, ...] = ()
+        self.ceilings, self.facts = recalled.ceilings, recalled.facts
         self.guessed = False  # the size in force may be far below what fits
         self._trials: list[Trial] = []
-        self._splitting = options.keep_batch
+        self._splitting = options.keep_batch or any(ceiling.kind == "split" for ceiling in self.ceilings)
         self._known_good = 0
+        self._shrinks = False  # the failure has been seen to shrink with the size
 
     def plan(self, evidence: Evidence) -> bool:
         """Set the ceilings for another attempt. False if none is worth making."""
@@ -54,11 +55,12 @@ class Planner:
         retries_left = len(self._run.attempts) + 1 < self._run.max_attempts
         return (finished or passed) and retries_left and self._larger(size) >= 1.7 * size
 
-    def worth_remembering(self) -> list[Ceiling]:
+    def worth_remembering(self) -> Plan:
         """Without those for sizes that only earlier attempts had."""
         passing = {ceiling.new for attempt in self._run.attempts for ceiling in attempt.ceilings}
         written = {knob.value for knob in self._run.attempts[0].knobs}
-        return [ceiling for ceiling in self.ceilings if ceiling.old in written or ceiling.old not in passing]
+        kept = (ceiling for ceiling in self.ceilings if ceiling.old in written or ceiling.old not in passing)
+        return Plan(tuple(kept), facts=self.facts)
 
     def _larger(self, size: int) -> int:
         failed = self._trials[-1]
@@ -86,8 +88,10 @@ class Planner:
         if not knob:
             return self._stop(self._no_knob())
         lowered = earlier is not None and earlier.knob is not None and self._same(earlier.knob, knob)
-        if earlier and lowered and earlier.size > trial.size and not trial.shrank_from(earlier):
-            return self._last_try(attempt, trial, earlier, knobs[1:])
+        if earlier and lowered and earlier.size > trial.size:
+            self._shrinks = trial.shrank_from(earlier) or (self._shrinks and not trial.repeats(earlier))
+            if not self._shrinks:
+                return self._last_try(attempt, trial, earlier, [] if knob in attempt.active else knobs[1:])
         if not earlier:
             self._mention_others(knobs)
         size = estimate.fitting_size(trial, earlier if lowered else None)
@@ -115,7 +119,7 @@ class Planner:
         knobs = choice.batch_knobs(attempt, attempt.diagnosis.phase, named=bool(self._options.batch))
         split = choice.largest(attempt, "split")
         evaluating = attempt.diagnosis.phase == "eval" or (knobs and knobs[0].phase == "eval")
-        keeps_batch = self._splitting and not evaluating and SINK_ONLY not in self.facts
+        keeps_batch = (self._splitting or BUILT_FROM in self.facts) and not evaluating and SINK_ONLY not in self.facts
         if split and "unsplittable" not in self.facts and (keeps_batch or not knobs):
             return [split]
         # Where lowering the likeliest made no difference, go on with the one that was tried in its place.
@@ -190,7 +194,7 @@ class Planner:
 
     def _set(self, knob: Knob, attempt: Attempt, size: int) -> None:
         """Sizes that earlier attempts had get the new ceiling too, since a checkpoint may hold them."""
-        phases, now = choice.phases_of(knob, attempt), choice.in_force(knob, attempt)
+        phases, now = choice.phases_of(knob, attempt, self.facts), choice.in_force(knob, attempt)
         before = {ceiling.new for ceiling in self.ceilings if ceiling.covers(knob)}
         related = [c for c in self.ceilings if c.kind == knob.kind and c.new in before and knob.phase in c.phases]
         olds = sorted({knob.value, now, *(ceiling.old for ceiling in related)}, reverse=True)
@@ -222,7 +226,7 @@ class Planner:
     def _no_knob(self) -> str:
         if self._options.batch:
             return f"Nothing named {self._options.batch!r} holds a size here. --dry-run lists what was found."
-        return "No batch size was found to lower. If there is one, name it with --batch NAME."
+        return "No batch size was found that can be lowered. If one has an unusual name, give it with --batch NAME."
 
     def _stop(self, why: str) -> bool:
         self._run.note(why)

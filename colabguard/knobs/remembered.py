@@ -8,11 +8,10 @@ import hashlib
 import json
 import math
 import typing
-from collections.abc import Iterable
 from typing import Any
 
 from colabguard import history, places, units
-from colabguard.records import Ceiling, Kind, Phase
+from colabguard.records import Ceiling, Kind, Phase, Plan
 from colabguard.runtime import Runtime
 
 VERSION = 1
@@ -21,21 +20,25 @@ MOST_MACHINES = 8  # for one key
 _FOLDER = "sizes"
 
 
-def recall(key: str, runtime: Runtime, ram_limit: int | None) -> tuple[Ceiling, ...]:
+def recall(key: str, runtime: Runtime, ram_limit: int | None) -> Plan:
     """What was remembered for this key on the same hardware under the same --ram-limit."""
     try:
-        return tuple(map(_ceiling, _read(key).get(_machine(runtime, ram_limit), ())))
+        entry = _read(key)[_machine(runtime, ram_limit)]
+        return Plan(tuple(map(_ceiling, entry["ceilings"])), facts=tuple(map(str, entry["facts"])))
     except (TypeError, ValueError, KeyError):
-        return ()
+        return Plan()
 
 
-def remember(key: str, runtime: Runtime, ram_limit: int | None, ceilings: Iterable[Ceiling]) -> None:
-    """Replace what is remembered for this key and machine. A disk that refuses costs only the memory of it."""
+def remember(key: str, runtime: Runtime, ram_limit: int | None, plan: Plan) -> None:
+    """Replace what is remembered for this key and machine. A disk that refuses costs only the memory of it.
+
+    The facts go with the ceilings, since they say where those may be applied.
+    """
     machines = _read(key)
     machine = _machine(runtime, ram_limit)
     known = machines.pop(machine, None)
-    if rows := [dataclasses.asdict(ceiling) for ceiling in ceilings]:
-        machines[machine] = rows
+    if rows := [dataclasses.asdict(ceiling) for ceiling in plan.ceilings]:
+        machines[machine] = {"ceilings": rows, "facts": plan.facts}
     if rows or known:
         newest = dict(list(machines.items())[-MOST_MACHINES:])
         # Each key has a file of its own, so kernels that run different cells never overwrite each other.

@@ -162,6 +162,8 @@ class Board:
         if by_epoch and gauges[Gauge.PASSES] > done:
             done += position / batches
         count = self._attempt.steps or self.batches
+        if self._counts and (count < self._counts[-1][1] or done < self._counts[-1][2]):
+            self._counts.clear()  # another loop, or steps in place of batches
         if count or done:
             self._counts.append((time.monotonic(), count, done))
         rate = left = None

@@ -108,12 +108,14 @@ class Meter:
         self._system = _system_use()
         self._resident = {pid: _anonymous(pid) for pid in pids}
         shares = {pid: _proportional(pid) for pid in self._resident}
-        self.by_process = {pid: anonymous for pid, (anonymous, _) in shares.items()}
+        self.by_process = {pid: anonymous for pid, (anonymous, _, _) in shares.items()}
         files = sum(size for key, size in _shared_files(shares).items() if key not in self._kernels_files)
-        self.queued = max(files, sum(shared for _, shared in shares.values()))
+        self.queued = max(files, sum(shared for _, shared, _ in shares.values()))
         total = sum(self.by_process.values()) + self.queued
         if self._kernel and shares:  # the tree's share of the kernel's pages is what the kernel's own share lacks
             total -= _anonymous(self._kernel) - _proportional(self._kernel)[0]
+            # That takes too much where older forks share the kernel's pages too. Private pages always count.
+            total = max(total, self.queued + sum(private for _, _, private in shares.values()))
         self._exact = max(total - self.offset, 0)
         cost, now = time.thread_time() - began, time.monotonic()
         self._due, self._earliest = now + max(0.5, cost / self.SHARE), now + 20 * cost
@@ -125,13 +127,14 @@ def _anonymous(pid: int) -> int:
     return (int(fields[1]) - int(fields[2])) * _PAGE if fields else 0
 
 
-def _proportional(pid: int) -> tuple[int, int]:
-    """Its share of anonymous and of shared memory. Mapped files are cache, and not counted."""
+def _proportional(pid: int) -> tuple[int, int, int]:
+    """Its share of anonymous and of shared memory, and what is its alone. Mapped files are cache, and not counted."""
     rollup = read(f"/proc/{pid}/smaps_rollup")
     anonymous = number(rollup, b"Pss_Anon:")
     if anonymous is None:
-        return _anonymous(pid), 0
-    return anonymous * 1024, (number(rollup, b"Pss_Shmem:") or 0) * 1024
+        return _anonymous(pid), 0, 0
+    shared, files, dirty = (number(rollup, key) or 0 for key in (b"Pss_Shmem:", b"Pss_File:", b"Private_Dirty:"))
+    return anonymous * 1024, shared * 1024, max(dirty - shared - files, 0) * 1024
 
 
 def _system_use() -> int:

@@ -64,7 +64,7 @@ def _fork_for_nothing() -> None:
 
 
 def _unknown_native_threads() -> bool:
-    known = {str(thread.native_id) for thread in threading.enumerate()}
+    known = {str(thread.native_id) for thread in threading.enumerate()} | {str(os.getpid())}
     for task in set(os.listdir("/proc/self/task")) - known:
         with contextlib.suppress(OSError):  # it has just ended
             name, _, rest = Path(f"/proc/self/task/{task}/stat").read_text().partition("(")[2].rpartition(")")

@@ -31,7 +31,9 @@ class Ending:
 
 
 class Task(Protocol):
-    key: str  # stands for the code, its requested sizes and the shapes of its inputs
+    @property
+    def key(self) -> str:
+        """Stands for the code, its requested sizes and the shapes of its inputs."""
 
     def attempt(self, order: Order) -> Ending:
         """Run it once. No process of a failed attempt is left."""

@@ -11,6 +11,7 @@ from typing import Any
 
 from colabguard.dashboard import View
 from colabguard.errors import GuardError, show_as
+from colabguard.knobs import derived
 from colabguard.options import Options
 from colabguard.process import interrupts
 from colabguard.process.scratch import Scratch
@@ -43,7 +44,7 @@ class CellTask:
         self._home = Home(shell.user_ns, shell)
         chosen = start.choose(options.start, cell, self._home, scratch.folder / "inputs")
         self._method, self._sent, self._notice = chosen.method, chosen.inputs, chosen.notice
-        self.key = keys.of_cell(cell.text, self._sent, shell.user_ns, cell.reach.writes, options)
+        self._key = keys.of_cell(cell.text, self._sent, shell.user_ns, cell.reach.writes, options)
         self._checkpoints = keys.checkpoint_folder(options, scratch, keys.digest(cell.text.strip()))
         self._isolated = Isolated(cell, self._home, self._sent, options, view, scratch)
         self._in_kernel: InKernel | None = None
@@ -52,6 +53,11 @@ class CellTask:
         self._refused: set[int] = set()
         self._saved: Saved | None = None
         start.remember_source(cell)
+
+    @property
+    def key(self) -> str:
+        """With the files as they are now, since the cell may edit its config."""
+        return keys.digest(self._key, keys.files_named(self._cell.text))
 
     def __enter__(self) -> CellTask:
         if self._method == "spawn":
@@ -91,6 +97,8 @@ class CellTask:
         if not self._in_kernel:
             with interrupts.handled(lambda: None):  # the notebook must end up wholly old or wholly new
                 self._settle_isolated(ending, run)
+        for note in derived.mislabelled(self._cell.parse(), run.changes):
+            run.note(note)
         if diagnosis is None:
             keys.remove_checkpoints(self._checkpoints)
         elif diagnosis.cause in (Cause.TIMED_OUT, Cause.STALLED) or ending.error is None:

@@ -29,7 +29,7 @@ def guard_cell(text: str, shell: Any, options: Options) -> BaseException | None:
 
     run = _new_run(text, options)
     try:
-        cell = Cell.read(text, shell)
+        cell = Cell.read(text, shell, options.batch)
     except SyntaxError as error:
         run.status, run.attempts = Status.FAILED, [Attempt(1)]
         run.attempts[0].diagnosis = diagnosis.explain(Evidence(errors=tuple(error_chain(error))), run)

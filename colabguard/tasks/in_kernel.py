@@ -16,7 +16,6 @@ from typing import Any
 from colabguard import frameworks
 from colabguard.dashboard import View
 from colabguard.errors import CommandFailed, show_as
-from colabguard.knobs import live
 from colabguard.options import Options
 from colabguard.process.board import Board
 from colabguard.process.meter import Members
@@ -127,7 +126,7 @@ class InKernel:
 
     def _run(self, hooks: probe.Probe, watchdog: Watchdog) -> BaseException | None:
         executor = Executor(self._cell, self._home.shell, hooks, sys.displayhook)
-        live.fit_variables(self._sent.ends, self._home.namespace, hooks)
+        self._cell.fit_inputs(self._sent, self._home.namespace, hooks)
         watchdog.started()
         try:
             try:

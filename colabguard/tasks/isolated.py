@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import dataclasses
+import gc
 import os
 import pickle
 import random
@@ -65,7 +66,10 @@ class Isolated:
         ours, theirs = socket.socketpair()
         with ours, theirs, contextlib.ExitStack() as stack:
             tree = stack.enter_context(Tree())
-            self._fork(tree, job, ours, theirs) if method == "fork" else self._spawn(tree, job, theirs)
+            if method == "fork":
+                self._fork(tree, job, ours, theirs, stack)
+            else:
+                self._spawn(tree, job, theirs)
             theirs.close()
             pump = Pump(tree, board, self._view)
             with Watchdog(order, self._options, board, tree, Members(tree.keeper)) as watchdog:
@@ -93,7 +97,9 @@ class Isolated:
                         span.take_back(source.bytes_of(number))
                 source.close()
 
-    def _fork(self, tree: Tree, job: child.Job, ours: socket.socket, theirs: socket.socket) -> None:
+    def _fork(
+        self, tree: Tree, job: child.Job, ours: socket.socket, theirs: socket.socket, stack: contextlib.ExitStack
+    ) -> None:
         state = random.getstate()
 
         def main() -> None:
@@ -103,6 +109,10 @@ class Isolated:
         for stream in (sys.stdout, sys.stderr, sys.__stdout__, sys.__stderr__):
             with contextlib.suppress(Exception):
                 stream.flush()  # type: ignore[union-attr]
+        # A collection, on either side, would touch and so copy every page that the two share.
+        if not gc.get_freeze_count():
+            gc.freeze()
+            stack.callback(gc.unfreeze)
         tree.fork(main)
 
     def _spawn(self, tree: Tree, job: child.Job, theirs: socket.socket) -> None:
@@ -140,8 +150,7 @@ class Isolated:
             return False
         if farewell.errors:
             return "CalledProcessError" in farewell.errors[0].types
-        mentions = self._cell.reach.mentions
-        return bool(mentions & {"subprocess", "os"}) and not mentions & {"returncode", "CalledProcessError", "poll"}
+        return bool(self._cell.reach.mentions & {"subprocess", "os"}) and not self._cell.reads_statuses()
 
     def _end_loader_workers(self, watchdog: Watchdog, board: Board, calls: Calls) -> None:
         if calls.farewell and not calls.farewell.lingers:

@@ -59,9 +59,7 @@ def of_cell(text: str, inputs: Inputs, namespace: dict[str, Any], writes: set[st
                         shapes[repr(described[:2])] += described[-1] is True
             elif type(obj) is types.FunctionType and obj.__globals__ is namespace:
                 parts.append(fingerprint_code(obj.__code__))
-    return digest(
-        text, files_named(text), parts, sorted(shapes.items()), options.batch, options.keep_batch, options.min_batch
-    )
+    return digest(text, parts, sorted(shapes.items()), options.batch, options.keep_batch, options.min_batch)
 
 
 def checkpoint_folder(options: Options, scratch: Scratch, name: str) -> Path:

@@ -10,12 +10,15 @@ import sys
 import tokenize
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
-from types import CodeType, TracebackType
+from types import CodeType, FunctionType, TracebackType
 from typing import TYPE_CHECKING, Any
 
 from colabguard import places
+from colabguard.knobs import derived, live
+from colabguard.knobs.derived import Derived
 from colabguard.knobs.source import fit_tree
 from colabguard.state import reach
+from colabguard.state.inputs import Inputs
 from colabguard.state.reach import Reach
 from colabguard.worker.commands import Commands
 from colabguard.worker.probe import Probe
@@ -32,19 +35,37 @@ class Cell:
     source: str  # as Python
     filename: str
     reach: Reach
+    derived: list[Derived]
 
     @classmethod
-    def read(cls, text: str, shell: Any) -> Cell:
+    def read(cls, text: str, shell: Any, batch_name: str | None) -> Cell:
         lines = text.splitlines(keepends=True)
         first = next((number for number, line in enumerate(lines) if line.strip() and line[0] != "#"), 0)
         if not "".join(lines[first : first + 1]).startswith("%%"):  # form lines would hide a stacked magic
             first = next((number for number, line in enumerate(lines) if line.strip()), 0)
         source = _HEADER + "\n" * first + shell.transform_cell("".join(lines[first:]))
         filename = shell.compile.cache(source, shell.displayhook.prompt_count, raw_code=_HEADER + text)
-        return cls(text, source, filename, reach.of_cell(ast.parse(source, filename), shell.transform_cell))
+        reached = reach.of_cell(ast.parse(source, filename), shell.transform_cell)
+        history = getattr(shell.history_manager, "input_hist_parsed", [])
+        return cls(text, source, filename, reached, derived.find(history, shell.user_ns, batch_name))
 
     def parse(self) -> ast.Module:
         return ast.parse(self.source, self.filename)
+
+    def fit_inputs(self, sent: Inputs, namespace: dict[str, Any], probe: Probe) -> None:
+        """Report and lower the sizes in what the cell reads, and bring along what was computed from them."""
+        live.fit_variables(sent.ends, namespace, probe)
+        derived.follow(self.derived, {name for scope, name in sent.ends if not scope}, namespace, probe)
+        functions = (each for each in sent.table if type(each) is FunctionType and each.__globals__ is namespace)
+        derived.report_arithmetic([self.parse(), *filter(None, map(derived.syntax_of, functions))], probe)
+
+    def reads_statuses(self) -> bool:
+        """True if it looks at how its commands ended, and so deals with their failures itself."""
+        tree = self.parse()
+        ignored = {id(node.value) for node in ast.walk(tree) if isinstance(node, ast.Expr)}
+        calls = (node for node in ast.walk(tree) if isinstance(node, ast.Call) and id(node) not in ignored)
+        returns_status = any(getattr(call.func, "attr", "") in ("system", "call", "wait") for call in calls)
+        return returns_status or bool(self.reach.mentions & {"returncode", "_exit_code", "CalledProcessError", "poll"})
 
     def ends_in_semicolon(self) -> bool:
         layout = (tokenize.ENDMARKER, tokenize.NL, tokenize.NEWLINE, tokenize.COMMENT, tokenize.DEDENT)
@@ -59,7 +80,7 @@ class Executor:
 
     def __init__(self, cell: Cell, shell: Any, probe: Probe, show: Callable[[Any], object]) -> None:
         self._cell, self._shell, self._probe, self._show = cell, shell, probe, show
-        self._commands = Commands(shell, probe)
+        self._commands = Commands(shell, probe, "_exit_code" in cell.reach.mentions)
         self._commands.install()
         probe.wrap(shell, "showtraceback", self._swallowed)
         probe.wrap(shell, "transform_ast", self._nested)

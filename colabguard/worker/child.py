@@ -104,7 +104,7 @@ class _Child:
         except inputs.LoadError as problem:
             self._call("unloadable", *problem.args)
             return
-        gc.freeze()  # the collector would touch, and so copy, every page that a fork shares
+        gc.freeze()  # so that the files which the cell opens are quick to find
         hooks = probe.install(str(job.folder), "cell")
         hooks.arm_stacks()
         saver = Saver(job, Baseline(sent, self._home), tracker, hooks)

@@ -19,6 +19,7 @@ from typing import Any
 
 from colabguard.errors import CommandFailed
 from colabguard.knobs.command import fit_command
+from colabguard.knobs.programs import is_tool
 from colabguard.process.board import Tail
 from colabguard.process.meter import Members
 from colabguard.process.tree import open_terminal
@@ -55,8 +56,9 @@ class Result:
 class Commands:
     """Stands in for the shell's ways to run a command."""
 
-    def __init__(self, shell: Any, probe: Probe) -> None:
-        self._shell, self._probe = shell, probe
+    def __init__(self, shell: Any, probe: Probe, self_reliant: bool) -> None:
+        """A `self_reliant` cell reads `_exit_code`, and deals with a failure itself."""
+        self._shell, self._probe, self._self_reliant = shell, probe, self_reliant
         self.failed: CommandFailed | None = None  # the latest command, if it only exited non-zero
 
     def install(self) -> None:
@@ -115,10 +117,14 @@ class Commands:
             if not (result.code in deaths and re.search(r"\b(?:pkill|killall)\b", command)):  # it matched its own shell
                 raise CommandFailed(command, deaths[0], result.log)
             return
+        if self._self_reliant:
+            return
         from colabguard.diagnosis import diagnose
 
         status = next(filter(None, statuses))
-        if diagnose(result.log, status).cause.is_memory and (result.code or any(result.pipelines[-1])):
+        # `cat old.log` prints a failure that is not its own.
+        programs_failed = _failure(result) and not all(is_tool(each.split() or [""]) for each in result.last)
+        if programs_failed and diagnose(result.log, status).cause.is_memory:
             raise CommandFailed(command, status, result.log)
         if code := _failure(result):
             self.failed = CommandFailed(command, code, result.log)

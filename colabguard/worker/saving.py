@@ -48,7 +48,7 @@ class Saver:
         executor = make_executor()
         self._lines = [statement.lineno for statement in executor.statements]
         in_source = list(self._probe.changes)
-        live.fit_variables(self.baseline.inputs.ends, self._namespace, self._probe)
+        self._job.cell.fit_inputs(self.baseline.inputs, self._namespace, self._probe)
         if self._job.resume:
             self._resume(self._job.resume, executor, in_source)
         return executor

@@ -13,6 +13,7 @@ from torch.utils.weak import WeakIdKeyDictionary
 
 from colabguard.frameworks.torch import labels, samplers
 from colabguard.frameworks.torch.labels import Label
+from colabguard.knobs.sinks import arrive
 from colabguard.records import Change, Fidelity, Kind, Knob, Origin, Phase
 from colabguard.worker import probe as probes
 from colabguard.worker.probe import Probe, plain_fidelity
@@ -172,10 +173,5 @@ def _drop_workers(loader: Any) -> None:
 def _limit(sink: Sink, kind: Kind, attribute: str, value: int, probe: Probe) -> tuple[Knob, int]:
     """Report a setting as it is written, and return it with the value that it may have."""
     knob = Knob(kind, sink.phase, value, f"{sink.name}.{attribute}", sink.place, Origin.SINK)
-    for ceiling in probe.plan.ceilings:
-        written = dataclasses.replace(knob, value=ceiling.old)
-        if probe.plan.limit(knob) == value == ceiling.new and ceiling.covers(written):
-            knob = written  # it was lowered at its source
-            break
-    sink.written[kind] = knob
-    return knob, min(value, probe.limit(knob))
+    sink.written[kind], allowed = arrive(knob, probe)
+    return sink.written[kind], allowed

@@ -18,6 +18,7 @@ _STEPS, _EVAL_WITH_GRAD = int(Gauge.STEPS), int(Gauge.EVAL_WITH_GRAD)
 _CALLS = 2000  # root calls to look at before giving up; a transform or a loss counts 1
 _MODEL_CALL = 100  # what a model's call counts
 _LOOKS = 40  # how often a change between training and evaluation makes us look again
+_ATTENTION = 16  # its projections and scores, in outputs of its width
 
 
 class Observer:
@@ -105,10 +106,15 @@ def _is_images(value: Any) -> bool:
 
 def _weights(model: Module, images: Any) -> dict[int, float]:
     """About how much each layer's output weighs. A network for images spends most of its memory early."""
-    leaves = [each for each in model.modules() if not each._modules and each is not model]
-    if images is None or sum(isinstance(each, torch.nn.Conv2d) for each in leaves) < 2:
-        return dict.fromkeys(map(id, leaves), 1.0)
-    channels, area = float(images.shape[1]), float(images.shape[2] * images.shape[3])
+    attention = torch.nn.MultiheadAttention  # it never calls its one child
+    inner = {id(each.out_proj) for each in model.modules() if isinstance(each, attention)}
+    leaves = [each for each in model.modules() if not each._modules or isinstance(each, attention)]
+    leaves = [each for each in leaves if each is not model and id(each) not in inner]
+    if sum(isinstance(each, torch.nn.Conv2d) for each in leaves) < 2:  # one only cuts patches for a transformer
+        images = None
+    channels, area = (
+        (float(images.shape[1]), float(images.shape[2] * images.shape[3])) if images is not None else (1, 1)
+    )
     weights = {}
     for leaf in leaves:
         name, attributes = type(leaf).__name__, vars(leaf)
@@ -120,8 +126,9 @@ def _weights(model: Module, images: Any) -> dict[int, float]:
             area *= 4
         elif isinstance(stride, int) and attributes.get("kernel_size") != (1, 1):  # that one is a shortcut
             area = max(area / stride**2, 1.0)
-        channels = attributes.get("out_channels", channels)
-        weights[id(leaf)] = channels * area
+        widths = (attributes.get(key) for key in ("out_channels", "embedding_dim", "embed_dim", "nf"))
+        channels = next((width for width in widths if isinstance(width, int)), channels)
+        weights[id(leaf)] = max(channels * area, 1) * (_ATTENTION if isinstance(leaf, attention) else 1)
     return weights
 
 
