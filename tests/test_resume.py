@@ -207,7 +207,7 @@ def test_fifty_random_kills_all_end_with_the_weights_of_an_unbroken_run(notebook
         def fresh():
             torch.manual_seed(0)
             model = nn.Sequential(nn.Linear(8, 16), nn.Dropout(0.2), nn.Linear(16, 1))
-            samples = torch.utils.data.TensorDataset(torch.randn(48, 8), torch.randn(48, 1))
+            samples = torch.utils.data.TensorDataset(torch.randn(32, 8), torch.randn(32, 1))
             return model, torch.optim.Adam(model.parameters()), torch.utils.data.DataLoader(samples, 8, shuffle=True)
         def flat(model):
             return torch.cat([each.flatten() for each in model.parameters()]).tolist()

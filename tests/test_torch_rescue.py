@@ -108,7 +108,7 @@ def test_queued_batches_count_as_memory(notebook):
     cell = """
         open("made", "w").close()
         for x in loader:
-            while len(open("made").read()) < 2 * loader.prefetch_factor:
+            while len(open("made").read()) < loader.num_workers * (loader.prefetch_factor or 0):
                 time.sleep(0.02)
     """
     notebook.guard(cell, "--ram-limit 500MB")

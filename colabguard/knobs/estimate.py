@@ -9,7 +9,7 @@ from colabguard.records import Cause, Diagnosis, Knob
 from colabguard.run import Attempt, Evidence, Run
 
 HEADROOM = 0.8
-BACKWARD = 1.15  # what a backward pass needs beyond the activations that the forward pass keeps
+BACKWARD = 1.4  # what the backward pass and the allocator's slack add to the activations of a forward pass
 
 
 @dataclass(frozen=True)
@@ -61,7 +61,9 @@ class Trial:
 
 
 def fitting_size(trial: Trial, earlier: Trial | None) -> int:
-    """The next size to try: at most half, which is no less than half of what fits."""
+    """The next size to try. Half is never less than half of what fits."""
+    if earlier and trial.attempt.steps > earlier.attempt.steps and trial.demand < 1.2 * trial.capacity:
+        return tidy(int(0.7 * trial.size))  # whole steps went through at this size, so it nearly fits
     half = (trial.size + 1) // 2
     size = int(trial.size * _fitting_share(trial, earlier))
     return half if size >= half else tidy(size)
@@ -94,7 +96,7 @@ def measured_size(run: Run, size: int, cause: Cause) -> int:
         if lows and peak - statistics.median(lows) > 0.1 * (peak - attempt.base_ram):
             floors.append(int(statistics.median(lows)))
         else:  # imports and first touches, which a small batch makes look large
-            floors.append(attempt.base_ram + (peak - attempt.base_ram) // 2)
+            floors.append(attempt.base_ram + (peak - attempt.base_ram) // 4)
     if peak - max(floors) < capacity / 100:  # the peak was too brief to be seen
         return size
     return tidy(int(0.85 * size * statistics.geometric_mean((capacity - each) / (peak - each) for each in floors)))
