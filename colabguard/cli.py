@@ -49,7 +49,7 @@ def _run(arguments: argparse.Namespace) -> int:
 
     run, code = guard_command(argv, options.Options.of(arguments))
     if arguments.json:
-        print(json.dumps(run.to_dict()))
+        print(f"\n{json.dumps(run.to_dict())}")  # the command's last line may not be ended
     if run.attempts and run.attempts[-1].cause == "timed_out":
         return 124  # as timeout(1) does
     return 128 - code if code < 0 else code or int(run.status == "failed")

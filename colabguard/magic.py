@@ -17,7 +17,7 @@ from colabguard.errors import show_as
 
 class _Parser(argparse.ArgumentParser):
     def error(self, message: str) -> NoReturn:
-        raise UsageError(f"%%guard: {message}. Nothing was run. `%guard --help` lists the options.")
+        raise UsageError(f"%%guard: {message.rstrip('.')}. Nothing was run. `%guard --help` lists the options.")
 
 
 def _parser() -> argparse.ArgumentParser:
@@ -36,12 +36,12 @@ def for_shell(shell: Any) -> Callable[..., None]:
     def guard(line: str, cell: str | None = None) -> None:
         """%%guard [options]: run the cell in a monitored process. `%guard --help` lists the options."""
         __tracebackhide__ = True
+        if cell is None and line.strip() not in ("", "-h", "--help"):
+            raise UsageError("To guard a cell, make %%guard (two % signs) its first line. Nothing was run.")
         parser = _parser()
         arguments = parser.parse_args(_words(line))
         if arguments.help:
             print(parser.format_help())
-        elif cell is None and line.strip():
-            raise UsageError("Options go with %%guard (two % signs), on the first line of the cell. Nothing was run.")
         elif cell is None:
             print(_status())
         elif error := _run(cell, shell, options.Options.of(arguments)):

@@ -84,7 +84,7 @@ def _conclude(run: Run, ending: Ending) -> None:
         run.status = Status.INTERRUPTED if last.cause == Cause.INTERRUPTED else Status.FAILED
         if last.diagnosis.cause.is_memory and (advice := diagnosis.give_up_advice(run, ending.evidence)):
             last.diagnosis = dataclasses.replace(last.diagnosis, advice=advice)
-        if last.number > 1 and any("FileExistsError" in error.types for error in ending.evidence.errors):
+        if last.number > 1 and any("FileExistsError" in line for line in last.diagnosis.evidence):
             run.note("Files are not rolled back, and this one is probably from attempt 1. Try exist_ok=True.")
     for note in diagnosis.observations(run, ending.evidence):
         run.note(note)

@@ -56,6 +56,20 @@ def test_a_death_inside_a_pipe_fails_the_cell_at_once(kernel):
     assert not kernel.value("'reached' in globals()")
 
 
+def test_a_script_that_deadlocks_is_a_stall(kernel):
+    kernel.write("hang.py", "import threading\ndef stuck(): threading.Event().wait()\nstuck()")
+    assert "stuck()" in kernel.guard("!python hang.py", "--stall-timeout 1", fails=True).text
+    assert kernel.causes() == ["stalled"]
+
+
+def test_what_run_makes_from_a_module_beside_the_script_comes_back(kernel):
+    (kernel.cwd / "tools").mkdir()
+    kernel.write("tools/parts.py", "class Net:\n    width = 3")
+    kernel.write("tools/build.py", "import parts\nmodel = parts.Net()")
+    kernel.guard("%run tools/build.py")
+    assert kernel.value("model.width") == 3
+
+
 def test_variables_expand_where_the_command_stands(kernel, start):
     kernel.ok("outer = 'far'")
     cell = """
@@ -84,6 +98,8 @@ def test_an_interrupt_reaches_the_command(kernel):
         "!python train.py",
         "size = 128\n!cd . && python train.py \\\n  -b {size} 2>&1 | tee log\nprint('done')",
         "!sh run.sh",
+        "!python train.py > log 2>&1",
+        "!python train.py; echo finished",
         "%run train.py --batch-size=128",
         "%%bash\npython -m train --batch-size 128",
         "%%time\n!python train.py",
@@ -202,6 +218,13 @@ def test_the_command_line_gives_the_commands_own_status(colabguard, command, sta
 
 def test_the_command_line_passes_input_and_output_through(colabguard):
     assert colabguard("run", "--", "cat", input="é\n").stdout == "é\n"
+
+
+def test_a_retry_reads_a_file_on_standard_input_from_its_start(colabguard, tmp_path):
+    (tmp_path / "rows").write_text("a\nb\n")
+    with open(tmp_path / "rows") as rows:
+        result = colabguard("run", "--", "sh", "-c", "wc -l; python train.py -b 80; true", stdin=rows)
+    assert (result.stdout.split(), used(tmp_path)) == (["2", "2"], [40])
 
 
 def test_diagnose_and_runtime(colabguard, tmp_path):

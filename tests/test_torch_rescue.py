@@ -235,3 +235,10 @@ def test_a_schedule_made_for_the_loaders_length_keeps_the_batch(notebook):
     )
     notebook.guard("for x, y in loader:\n    model(x).sum().backward()\n    optimizer.step()\n    schedule.step()")
     assert notebook.value("schedule.get_last_lr(), loader.batch_size") == ([0.0], 256)
+
+
+def test_an_error_in_the_kernel_leaves_persistent_workers_usable(notebook):
+    notebook.ok("loader = DataLoader(data, 512, num_workers=1, persistent_workers=True)")
+    assert notebook.guard("for batch in loader: typo", "--start kernel", fails=True).error == "NameError"
+    assert notebook.value("len(list(loader))") == 2
+    notebook.ok("del loader")

@@ -91,7 +91,9 @@ class Planner:
         if earlier and lowered and earlier.size > trial.size:
             self._shrinks = trial.shrank_from(earlier) or (self._shrinks and not trial.repeats(earlier))
             if not self._shrinks:
-                return self._last_try(attempt, trial, earlier, [] if knob in attempt.active else knobs[1:])
+                # A sink that was delivering, or a stack that shows the phase, leaves no doubt about the knob.
+                others = [each for each in knobs[1:] if not trial.diagnosis.phase or self._same(each, knob)]
+                return self._last_try(attempt, trial, earlier, [] if knob in attempt.active else others)
         if not earlier:
             self._mention_others(knobs)
         size = estimate.fitting_size(trial, earlier if lowered else None)
@@ -104,7 +106,7 @@ class Planner:
         unmoved = f"The failure did not shrink with {trial.knob.name}, so no further size was tried."
         if len(self._trials) >= 3:
             return self._stop(unmoved)
-        if trial.repeats(earlier) and others:
+        if trial.repeats(earlier) and others and trial.size > self._options.min_batch:
             self.ceilings = earlier.attempt.ceilings
             other = dataclasses.replace(trial, knob=others[0], size=choice.in_force(others[0], attempt))
             self._trials[-1] = other

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import dataclasses
 import json
 import time
@@ -9,7 +10,7 @@ from collections import deque
 from pathlib import Path
 from typing import Any
 
-from colabguard.diagnosis import stacks
+from colabguard.diagnosis import diagnose, stacks
 from colabguard.diagnosis.progress import ProgressReader
 from colabguard.records import Change, Error, Fidelity, Knob, Origin, Plan, Stack
 from colabguard.run import Attempt, Progress, Run
@@ -192,3 +193,24 @@ class Board:
 
 def _knob(data: dict[str, Any]) -> Knob:
     return Knob(**{**data, "origin": Origin(data["origin"])})
+
+
+def unnoticed_shortage(folder: Path, offset: int = 0) -> str | None:
+    """The traceback of a script that died of memory, which a redirection or a later command may have hidden.
+
+    A script that another script started is left to that one. `offset` is where in the events to begin.
+    """
+    scripts, found = set(), None
+    for line in read(folder / "events")[offset:].splitlines():
+        with contextlib.suppress(ValueError):
+            event = json.loads(line)
+            if event["event"] == "process" and event["role"] != "cell":
+                scripts.add(event["pid"])
+            elif event["event"] == "error" and event["parent"] not in scripts:
+                error = Error.from_dict(event["errors"][0])
+                frames = (
+                    f'  File "{at.file}", line {at.line}, in {at.function}\n    {at.text}\n' for at in error.frames
+                )
+                text = f"Traceback (most recent call last):\n{''.join(frames)}{error.types[0]}: {error.message}\n"
+                found = text if diagnose(text, 1).cause.is_memory else found
+    return found

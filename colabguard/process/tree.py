@@ -28,7 +28,7 @@ class Tree:
         self.stderr, stderr = open_terminal() if terminal else os.pipe()
         self._outputs = (stdout, stderr)
         self._heard = b""
-        self._staying = False
+        self._staying = self._interrupt_waits = False
 
     def __enter__(self) -> Tree:
         _staying[:] = [pid for pid in _staying if not _reap(pid, os.WNOHANG)]
@@ -82,6 +82,8 @@ class Tree:
         for word, _, value in (line.partition(b" ") for line in lines):
             if word == b"pid":
                 self.worker = int(value)
+                if self._interrupt_waits:
+                    self.interrupt()
             elif word == b"exit":
                 self.exit_code = int(value)
             self._staying |= word == b"staying"
@@ -91,6 +93,7 @@ class Tree:
             self.keeper = 0
 
     def interrupt(self) -> None:
+        self._interrupt_waits = not self.worker  # a fork can be in the cell before the keeper has named it
         if self.worker and self.exit_code is None:
             with contextlib.suppress(OSError):
                 os.killpg(self.worker, signal.SIGINT)

@@ -194,6 +194,11 @@ class Decoded:
 def process_state(tracker: settings.Tracker) -> dict[str, Any]:
     """The part of an archive's `meta` that decoding needs."""
     path = list(map(str, sys.path))
+    # A module may have been found on a path that is gone again, as a script's folder is after %run.
+    for name in (name for name in scopes.users_modules() if "." not in name):
+        file = Path(sys.modules[name].__file__ or "")
+        path.append(str(file.parents[file.stem == "__init__"]))
+    path = list(dict.fromkeys(path))
     return {"environment": tracker.environment(), "path": path, "cwd": os.getcwd(), "reloaded": tracker.reloaded()}
 
 

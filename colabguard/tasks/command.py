@@ -2,15 +2,17 @@
 
 from __future__ import annotations
 
+import contextlib
 import dataclasses
 import os
 import shlex
 import sys
+from pathlib import Path
 
 from colabguard.dashboard import View
 from colabguard.knobs.command import fit_argv
 from colabguard.options import Options
-from colabguard.process.board import Board
+from colabguard.process.board import Board, unnoticed_shortage
 from colabguard.process.meter import Members
 from colabguard.process.scratch import Scratch
 from colabguard.process.tree import Tree
@@ -30,6 +32,9 @@ class CommandTask:
         self.key = keys.digest(self._text, os.getcwd(), keys.files_named(self._text))
         self._checkpoints = keys.checkpoint_folder(options, scratch, keys.digest(self._text))
         self.exit_code = 0
+        self._input_at: int | None = None
+        with contextlib.suppress(OSError):
+            self._input_at = os.lseek(0, 0, os.SEEK_CUR)
 
     def attempt(self, order: Order) -> Ending:
         order.attempt.start = "spawn"
@@ -44,7 +49,9 @@ class CommandTask:
                 watchdog.started()
                 pump.run()
             evidence = watchdog.evidence
-            succeeded = tree.exit_code == 0 and not evidence.verdict
+            shortage = unnoticed_shortage(folder)
+            evidence.log = shortage or evidence.log
+            succeeded = tree.exit_code == 0 and not evidence.verdict and not shortage
             if pump.interrupted and not succeeded:
                 evidence.verdict = Cause.INTERRUPTED
             if succeeded:
@@ -54,6 +61,10 @@ class CommandTask:
         return Ending(succeeded, evidence, board.facts, board.multinode)
 
     def can_retry(self, ending: Ending, run: Run) -> bool:
+        if self._input_at is not None:
+            os.lseek(0, self._input_at, os.SEEK_SET)
+        elif Path("/dev/stdin").is_fifo():
+            run.note("Standard input is a pipe, so a retry does not get what the failed attempt had read from it.")
         return True
 
     def settle(self, ending: Ending, run: Run) -> None:

@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 import gc
 import io
+import multiprocessing
 import os
 import signal
 import sys
@@ -107,7 +108,11 @@ class InKernel:
 
     def _signal_descendants(self, number: int) -> None:
         self._members.update()
-        for pid in self._members.pids:
+        # The kernel's loaders and pools own their workers, and would be broken for good without them.
+        pooled = {process.pid for process in multiprocessing.active_children()}
+        self._members.look()
+        pooled |= {pid for pid, each in self._members.programs.items() if "resource_tracker" in " ".join(each.argv)}
+        for pid in self._members.pids - pooled:
             with contextlib.suppress(OSError):
                 os.kill(pid, number)
 

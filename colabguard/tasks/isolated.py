@@ -19,7 +19,7 @@ from colabguard import frameworks, places
 from colabguard.dashboard import View
 from colabguard.options import Options
 from colabguard.process import interrupts
-from colabguard.process.board import Board
+from colabguard.process.board import Board, unnoticed_shortage
 from colabguard.process.channel import Channel
 from colabguard.process.meter import Members
 from colabguard.process.scratch import Scratch
@@ -130,7 +130,7 @@ class Isolated:
             evidence.errors, evidence.exit_code = farewell.errors, int(bool(farewell.errors))
             if farewell.command:
                 evidence.command, evidence.exit_code, evidence.log = farewell.command
-            elif board.errors and self._script_died_unnoticed(board, farewell):
+            elif board.errors and self._ignores_its_scripts(farewell) and unnoticed_shortage(board.folder):
                 evidence.errors = board.errors
                 evidence.exit_code = 1
         stopped = bool(evidence.errors) and "KeyboardInterrupt" in evidence.errors[0].types
@@ -141,13 +141,8 @@ class Isolated:
         succeeded = bool(farewell) and not evidence.errors and not evidence.verdict
         return Ending(succeeded, evidence, board.facts, board.multinode)
 
-    def _script_died_unnoticed(self, board: Board, farewell: child.Farewell) -> bool:
-        """A script that subprocess ran is out of memory, and the cell either raised for it or never looked."""
-        from colabguard.diagnosis import diagnose
-
-        error = board.errors[0]
-        if not diagnose(f"Traceback (most recent call last):\n{error.types[0]}: {error.message}", 1).cause.is_memory:
-            return False
+    def _ignores_its_scripts(self, farewell: child.Farewell) -> bool:
+        """It ran them through subprocess or os, and either raised for their failure or never looked."""
         if farewell.errors:
             return "CalledProcessError" in farewell.errors[0].types
         return bool(self._cell.reach.mentions & {"subprocess", "os"}) and not self._cell.reads_statuses()

@@ -109,7 +109,7 @@ class Pump:
 
     def _on_interrupt(self) -> None:
         now, earlier = time.monotonic(), self._interrupted_at
-        if not self.interruptible or not self._tree.worker or len(earlier) > 1:
+        if not self.interruptible or len(earlier) > 1:
             self._kill()
         elif earlier and now - earlier[-1] < SECOND_INTERRUPT:
             self._kill_at, self._work = now + GRACE, waits.work(self.worker)

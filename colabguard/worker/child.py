@@ -165,6 +165,8 @@ class _Child:
             farewell.result = folder / f"result-{self._job.folder.name}"
             try:
                 folder.mkdir(mode=0o700, exist_ok=True)
+                if folder.lstat().st_uid != os.getuid():  # the kernel will unpickle what lies there
+                    raise PermissionError(f"{folder} belongs to another user")
                 changes.write(farewell.result, saver.baseline, entries, saver.meta())
                 break
             except OSError:

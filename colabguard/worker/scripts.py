@@ -91,7 +91,7 @@ def _uncaught(probe: Probe, hook: Callable[..., Any], kind: Any, error: BaseExce
             seen.append(id(link))
             link.__traceback__ = _without_our_frames(link.__traceback__)
             link = link.__cause__ or link.__context__
-        probe.emit("error", errors=[dataclasses.asdict(each) for each in error_chain(error)])
+        probe.emit("error", parent=os.getppid(), errors=[dataclasses.asdict(each) for each in error_chain(error)])
     hook(kind, error, error.__traceback__)
 
 
