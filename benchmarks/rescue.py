@@ -177,6 +177,7 @@ def describe(row: dict) -> str:
 
 
 def main() -> None:
+    os.environ["OMP_NUM_THREADS"] = "1"  # the other core is for watching
     os.environ["PATH"] = os.pathsep.join([os.path.dirname(sys.executable), os.environ["PATH"]])
     if sys.argv[1:2] == ["--one"]:
         print(json.dumps(measure(WORKLOADS[int(sys.argv[2])])))

@@ -1,7 +1,11 @@
 """Fixtures that give a test a real kernel."""
 
+import os
+
 import pytest
 from notebook_kernel import Kernel
+
+os.environ["OMP_WAIT_POLICY"] = "passive"  # spinning threads starve the test that runs beside this one
 
 
 @pytest.fixture(autouse=True)

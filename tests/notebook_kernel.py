@@ -78,7 +78,6 @@ class Kernel:
             "PATH": os.pathsep.join([str(Path(sys.executable).parent), os.environ["PATH"]]),
             "COLABGUARD_HOME": str(self.root / "home"),
             "IPYTHONDIR": str(self.root / "ipython"),
-            "OMP_WAIT_POLICY": "passive",  # spinning threads starve the tests that run beside this one
             "TMPDIR": str(self.temporary),
             **(env or {}),
         }

@@ -161,7 +161,7 @@ def test_other_growth_stays_curable(make_run, samples):
     ("evidence", "settings", "words"),
     [
         (failing("MemoryError", line="pd.read_csv(path)"), {"peak_ram": 10 * GB}, ["loaded whole", "CPU High-RAM"]),
-        (failing("MemoryError"), {"peak_ram": 10 * GB, "gpu": True}, ["--batch", "T4 High-RAM"]),
+        (failing("MemoryError"), {"peak_ram": 10 * GB, "gpu": True}, ["too large", "T4 High-RAM"]),
         (failing("MemoryError"), {"peak_ram": GB, "ram_limit": GB}, ["raise --ram-limit"]),
         (failing("MemoryError", "Unable to allocate 9 TiB"), {}, ["No Colab runtime"]),
         (failing("OutOfMemoryError", CUDA, "Net.from_pretrained(name)"), {"gpu": True}, ["model itself", "Colab L4"]),
