@@ -22,6 +22,7 @@ import sys
 import tempfile
 import textwrap
 import time
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import psutil
@@ -38,7 +39,7 @@ TUNER = """
 class Module(lightning.LightningModule):
     def __init__(self):
         super().__init__()
-        self.model, self.batch_size = model, batch_size
+        self.model, self.batch_size = model, 2  # its search starts here
     def training_step(self, batch, _):
         return loss_of(self.model, batch)
     def configure_optimizers(self):
@@ -177,18 +178,19 @@ def describe(row: dict) -> str:
 
 
 def main() -> None:
-    os.environ["OMP_NUM_THREADS"] = "1"  # the other core is for watching
+    os.environ["OMP_NUM_THREADS"] = "1"  # two workloads run at a time
     os.environ["PATH"] = os.pathsep.join([os.path.dirname(sys.executable), os.environ["PATH"]])
     if sys.argv[1:2] == ["--one"]:
         print(json.dumps(measure(WORKLOADS[int(sys.argv[2])])))
         return
+    chosen = [each for each in WORKLOADS if not sys.argv[1:] or any(word in each.name for word in sys.argv[1:])]
+    commands = ([sys.executable, __file__, "--one", str(WORKLOADS.index(each))] for each in chosen)
     rows = []
-    for position, workload in enumerate(WORKLOADS):
-        if not sys.argv[1:] or any(word in workload.name for word in sys.argv[1:]):
-            output = subprocess.check_output([sys.executable, __file__, "--one", str(position)], text=True)
+    with ThreadPoolExecutor(2) as pool:
+        for workload, output in zip(chosen, pool.map(subprocess.check_output, commands), strict=True):
             for row in json.loads(output.splitlines()[-1]):
                 print(f"{workload.name:24}{row['shortage']:8}{row['tool']:12}{describe(row)}", flush=True)
-                if row["tool"] == "colabguard" and os.environ.get("REPORTS"):
+                if row["tool"] == "colabguard" and workload.curable and not row["rescued"]:
                     print(textwrap.indent(row.get("report", ""), "    "))
                 rows += [row] * workload.curable
     print("\n| Shortage | Tool | Rescued | Kernel alive | Attempts | Share of what fits | Time | Lines changed |")
