@@ -47,7 +47,7 @@ def test_many_small_allocations_are_measured_and_not_undershot(notebook):
     """
     notebook.guard(cell, "--ram-limit 200MB")
     assert 30 <= notebook.value("BATCH_SIZE") < 66
-    assert len(notebook.causes()) <= 4
+    assert notebook.causes()[:3] == ["host_oom", "host_oom", "undersized"]
 
 
 def test_the_size_is_remembered_until_something_changes(notebook):

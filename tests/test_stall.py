@@ -1,6 +1,7 @@
 """Real processes under a fake clock."""
 
 import contextlib
+import importlib.util
 import os
 import signal
 import subprocess
@@ -220,6 +221,7 @@ for worker in batches._workers:
 """
 
 
+@pytest.mark.skipif(not importlib.util.find_spec("torch"), reason="needs PyTorch")
 def test_a_hung_pytorch_worker(scene):
     tree = scene(LOADER, "next(batches)")
     assert tree.watch(30, 20, data=True)[1] is Activity.WAITING_FOR_DATA
