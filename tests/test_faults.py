@@ -257,3 +257,12 @@ def test_the_record_outlives_the_kernel(new_kernel):
     """
     assert first.run("%%guard\nif True:" + cell, when={"ready": first.process.kill}).died
     assert "kernel died" in new_kernel(env={"COLABGUARD_HOME": str(home)}).ok("%guard").stdout
+
+
+def test_cells_leave_no_descriptor_open(kernel):
+    def round_of_cells():
+        for cell in ("1 / 0", "raise MemoryError", "x = [1]"):
+            kernel.run(f"%%guard\n{cell}")
+        return kernel.process.num_fds()
+
+    assert round_of_cells() == round_of_cells()

@@ -33,6 +33,11 @@ def give_up_advice(run: Run, evidence: Evidence) -> tuple[str, ...]:
         advice.append("The model was in eval mode with gradients on. Put evaluation under `with torch.no_grad():`.")
     if evidence.growing:
         advice.append(trend.leak_advice(evidence.growing))
+    if found.cause == Cause.HOST_OOM and attempt.start == "spawn" and attempt.base_ram > run.ram_limit / 2:
+        advice.append(
+            f"Importing the libraries again in the cell's process took {units.size(attempt.base_ram)} of the limit."
+            " --start kernel spares that."
+        )
     if not advice:
         advice.append(_what_is_large(found, attempt.steps))
     return (*advice, *_more_room(run, found))

@@ -282,14 +282,17 @@ class Spans:
 
 def unpickler(archive: Archive, resolve: Callable[[Any], Any], problems: list[str] | None = None) -> Any:
     """Reads an archive's pickles. Given a list for `problems`, it is slow, but replaces what fails with `Lost`."""
-
-    def persistent_load(_: object, key: Any) -> Any:
-        return archive.bytes_of(key[1]) if type(key) is tuple and key[0] == "span" else resolve(key)
-
-    base = pickle.Unpickler if problems is None else _Forgiving
-    reader = type("Unpickler", (base,), {"persistent_load": persistent_load})(archive.payload())
-    reader.problems = problems
+    reader: Any = (_Reader if problems is None else _Forgiving)(archive.payload())
+    reader.archive, reader.resolve, reader.problems = archive, resolve, problems
     return reader
+
+
+def _persistent_load(self: Any, pid: Any) -> Any:
+    return self.archive.bytes_of(pid[1]) if type(pid) is tuple and pid[0] == "span" else self.resolve(pid)
+
+
+class _Reader(pickle.Unpickler):
+    persistent_load = _persistent_load
 
 
 def _forgive(opcode: bytes, operands: int, replaces: bool) -> Callable[[Any], None]:
@@ -310,6 +313,7 @@ def _forgive(opcode: bytes, operands: int, replaces: bool) -> Callable[[Any], No
 
 
 class _Forgiving(pickle._Unpickler):
+    persistent_load = _persistent_load
     dispatch = {
         **pickle._Unpickler.dispatch,
         pickle.REDUCE[0]: _forgive(pickle.REDUCE, 2, True),

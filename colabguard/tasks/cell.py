@@ -198,7 +198,8 @@ class CellTask:
 
 
 def _apply(source: Archive, sent: Inputs, home: Home, run: Run) -> dict[str, Any]:
-    outcome = changes.Decoded(source, sent, home).apply()
+    with contextlib.closing(source):  # its file is deleted, but takes up the disk while it is open
+        outcome = changes.Decoded(source, sent, home).apply()
     for name, what in outcome.lost.items():
         run.note(f"`{name}` holds {what}, which could not come back from the cell's process. All else did.")
     return outcome.extras

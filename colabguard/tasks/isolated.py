@@ -111,6 +111,7 @@ class Isolated:
                 stream.flush()  # type: ignore[union-attr]
         # A collection, on either side, would touch and so copy every page that the two share.
         if not gc.get_freeze_count():
+            gc.collect(1)  # or what earlier cells left would be frozen too, time after time
             gc.freeze()
             stack.callback(gc.unfreeze)
         tree.fork(main)

@@ -205,3 +205,10 @@ def test_notes(make_run, samples, attempt, evidence, note):
 def test_short_or_well_fitted_runs_get_no_note(make_run, samples, seconds):
     knobs = [size("batch", 16, "batch_size"), size("workers", 2, "num_workers")]
     assert observations(make_run(samples, True, seconds=seconds, steps=100, knobs=knobs), Evidence()) == []
+
+
+def test_advice_where_a_spawn_spent_the_limit_on_imports(make_run):
+    run, evidence = make_run(peak_ram=GB, ram_limit=GB), failing("MemoryError")
+    attempt = run.attempts[0]
+    attempt.start, attempt.base_ram, attempt.diagnosis = "spawn", int(0.8 * GB), explain(evidence, run)
+    assert "800 MB" in give_up_advice(run, evidence)[0]
