@@ -9,7 +9,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from colabguard.records import Cause, Ceiling, Change, Diagnosis, Error, Fidelity, Knob, Program, Stack, Word
+from colabguard.records import Cause, Ceiling, Change, Diagnosis, Error, Fidelity, Knob, Plan, Program, Stack, Word
 
 if TYPE_CHECKING:
     from colabguard.runtime import Runtime
@@ -154,7 +154,7 @@ class Attempt:
         if not knobs:
             return None
         knob = max(knobs, key=lambda knob: (knob.origin, knob.value))
-        ceiling = min((ceiling.new for ceiling in self.ceilings if ceiling.covers(knob)), default=knob.value)
+        ceiling = Plan(self.ceilings).limit(knob)
         made = (change.size or change.new for change in self.changes if change.kind == kind)
         return max((value for value in made if value <= ceiling < knob.value), default=ceiling)
 

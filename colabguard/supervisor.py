@@ -49,7 +49,7 @@ def _attempt(task: Task, run: Run, options: Options, planner: Planner, began: fl
     ending = task.attempt(Order(run, attempt, plan, began, too_small))
     planner.ceilings = attempt.ceilings  # a checkpoint from another kernel brings its own
     planner.facts = tuple(dict.fromkeys((*planner.facts, *ending.facts)))
-    if ending.succeeded and planner.guessed and task.can_retry(ending, run) and planner.too_small(finished=True):
+    if ending.succeeded and planner.guessed and planner.too_small(finished=True) and task.can_retry(ending, run):
         ending.succeeded, ending.evidence.verdict = False, Cause.UNDERSIZED
     if not ending.succeeded:
         attempt.diagnosis = diagnosis.explain(ending.evidence, run)
