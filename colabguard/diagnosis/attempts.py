@@ -126,7 +126,9 @@ def _with_leak(found: Diagnosis, evidence: Evidence, attempt: Attempt) -> Diagno
     else:
         return found
     # A slow leak beside a batch that is too large is not what ended the attempt, and fewer workers cure theirs.
-    if not growth or growth.total < 0.4 * peak or (found.requested or 0) > growth.total:
+    # The mapping that the watchdog saw being filled may have merged with all that had leaked.
+    wanted = evidence.untouched if evidence.verdict else found.requested or 0
+    if not growth or growth.total < 0.4 * peak or wanted > growth.total:
         return found
     if found.cause == Cause.HOST_OOM and evidence.worker_ram > growth.total / 2:
         return found

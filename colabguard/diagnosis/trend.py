@@ -34,6 +34,7 @@ def _growth(attempt: Attempt, level: Callable[[Sample], int]) -> Growth | None:
     """A leak raises the floor in every part of the run. Warming up levels off, and a large batch is one jump."""
     samples = [sample for sample in attempt.curve.samples if sample.steps]
     samples = list({sample.steps: sample for sample in reversed(samples)}.values())[::-1]  # as each step began
+    samples = samples[:-1]  # the last may have seen the process end and give everything back
     if len(samples) < _PARTS or samples[-1].steps - samples[0].steps < MIN_STEPS:
         return None
     parts = [samples[len(samples) * part // _PARTS : len(samples) * (part + 1) // _PARTS] for part in range(_PARTS)]

@@ -137,6 +137,12 @@ def test_a_leak_is_named_and_not_retried(make_run):
     assert not found.curable and "losses" in found.advice[0] and "15 MB a step" in found.evidence[-1]
 
 
+def test_a_leak_is_seen_through_the_end_of_its_process_and_a_merged_mapping(make_run):
+    samples = [*curve(lambda step: step * 15 * MB), Sample(61, GB, 0, steps=61)]
+    evidence = Evidence(verdict=Cause.HOST_OOM, filling=GB, untouched=10 * MB)
+    assert not explain(evidence, make_run(samples, peak_ram=GB)).curable
+
+
 def test_a_leak_on_the_gpu(make_run):
     samples = [Sample(step, 0, gpu_memory=(step * 250 * MB,), steps=step) for step in range(60)]
     assert not explain(failing("OutOfMemoryError", CUDA), make_run(samples, True, peak_gpu=15 * GB)).curable
