@@ -209,6 +209,20 @@ def test_the_batch_is_kept_by_splitting(notebook, options, cell):
     )
 
 
+def test_a_whole_set_is_evaluated_in_parts_and_training_stays_as_written(notebook):
+    notebook.ok(DEEP + "loader = DataLoader(TensorDataset(*data[:32]), 16)")
+    cell = """
+        for epoch in range(2):
+            sizes = train(model.train(), optimizer, loader, 0)
+            with torch.no_grad():
+                predictions = model.eval()(data.tensors[0])
+    """
+    notebook.guard(cell, "--ram-limit 300MB")
+    assert (notebook.causes(), notebook.last_run()["fidelity"]) == (["host_oom", None], "equivalent")
+    assert notebook.value("sizes, len(predictions)") == ([16, 16], 1024)
+    assert notebook.value("torch.allclose(predictions[-3:], model(data.tensors[0][-3:]))")
+
+
 def test_a_variable_that_evaluation_computes_with_follows_its_loader(notebook):
     notebook.ok("batch_size = 64\ntest_loader = DataLoader(range(512), batch_size=batch_size)")
     cell = """

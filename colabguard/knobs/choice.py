@@ -25,8 +25,18 @@ def batch_knobs(attempt: Attempt, phase: Phase | None, named: bool) -> list[Knob
     return list(distinct.values())
 
 
+def whole_set(attempt: Attempt, samples: int) -> Knob | None:
+    """`model(x_test)`: an evaluation of that many samples, if no batch size made it so large."""
+    sizes = {knob: in_force(knob, attempt) for knob in (*attempt.knobs, *attempt.active) if knob.kind == "batch"}
+    if samples < 2 or samples in sizes.values() or any(samples < sizes.get(knob, 0) for knob in attempt.active):
+        return None
+    return Knob("split", "eval", samples, "the model's call", "", Origin.SINK)
+
+
 def phases_of(knob: Knob, attempt: Attempt, facts: tuple[str, ...]) -> tuple[Phase, ...]:
     """An unlabelled loader takes the unlabelled sources with it, unless they belong to a training loader."""
+    if knob.kind == "split":
+        return (knob.phase,)
     sources = (each for each in attempt.knobs if each.origin != Origin.SINK and each.value == knob.value)
     # `correct / (len(loader) * batch_size)` is right only while the variable and every loader of its size agree.
     computed_with = any(COMPUTES + re.findall(r"\w+", each.name)[-1] in facts for each in sources)

@@ -23,7 +23,7 @@ class Planner:
         self.ceilings, self.facts = recalled.ceilings, recalled.facts
         self.guessed = False  # the size in force may be far below what fits
         self._trials: list[Trial] = []
-        self._splitting = options.keep_batch or any(ceiling.kind == "split" for ceiling in self.ceilings)
+        self._splitting = options.keep_batch or any(c.kind == "split" and "train" in c.phases for c in self.ceilings)
         self._known_good = 0
         self._shrinks = False  # the failure has been seen to shrink with the size
 
@@ -76,7 +76,7 @@ class Planner:
         return True
 
     def _after_memory(self, attempt: Attempt, evidence: Evidence) -> bool:
-        knobs = self._candidates(attempt)
+        knobs = self._candidates(attempt, evidence)
         knob = knobs[0] if knobs else None
         trial = Trial.of(self._run, evidence, knob, choice.in_force(knob, attempt) if knob else 0)
         earlier = self._trials[-1] if self._trials else None
@@ -97,6 +97,8 @@ class Planner:
         if not earlier:
             self._mention_others(knobs)
         size = estimate.fitting_size(trial, earlier if lowered else None)
+        if (knob.kind, knob.phase) == ("split", "eval"):  # small parts cost nothing in the result, and another try does
+            return self._lower(knob, attempt, min(size, attempt.size("batch") or size // 4))
         self.guessed = trial.is_guess and self._measurable(trial) and 2 * size < trial.size
         return self._lower(knob, attempt, size)
 
@@ -116,13 +118,16 @@ class Planner:
         self.guessed = self._measurable(trial)
         return self._lower(trial.knob, attempt, trial.size // (16 if self.guessed else 4))
 
-    def _candidates(self, attempt: Attempt) -> list[Knob]:
+    def _candidates(self, attempt: Attempt, evidence: Evidence) -> list[Knob]:
         assert attempt.diagnosis is not None
+        splittable = "unsplittable" not in self.facts
+        if splittable and (whole := choice.whole_set(attempt, evidence.evaluating)):
+            return [whole]
         knobs = choice.batch_knobs(attempt, attempt.diagnosis.phase, named=bool(self._options.batch))
         split = choice.largest(attempt, "split")
         evaluating = attempt.diagnosis.phase == "eval" or (knobs and knobs[0].phase == "eval")
         keeps_batch = (self._splitting or BUILT_FROM in self.facts) and not evaluating and SINK_ONLY not in self.facts
-        if split and "unsplittable" not in self.facts and (keeps_batch or not knobs):
+        if split and splittable and ((keeps_batch and split.phase == "train") or not knobs):
             return [split]
         # Where lowering the likeliest made no difference, go on with the one that was tried in its place.
         tried = self._trials[-1].knob if self._trials else None

@@ -87,7 +87,7 @@ class Watchdog:
         evidence.programs = tuple(dict.fromkeys(self.members.programs.values()))
         evidence.oom_kills = self._system.oom_kills() - self._oom_kills
         evidence.growing, evidence.nan_since = board.growing, board.reader.nan_since
-        evidence.depth = board.gauges[Gauge.DEPTH]
+        evidence.depth, evidence.evaluating = board.gauges[Gauge.DEPTH], int(board.gauges[Gauge.EVALUATING])
         evidence.eval_with_grad = bool(board.gauges[Gauge.EVAL_WITH_GRAD])
 
     def started(self) -> None:

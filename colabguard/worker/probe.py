@@ -49,6 +49,7 @@ class Gauge(IntEnum):
     LOOP_DONE = 10  # iterations of the cell's top-level loop
     LOOP_LENGTH = 11
     STATEMENT = 12  # the cell's top-level statement that is running
+    EVALUATING = 13  # see Evidence.evaluating
 
 
 class Probe:

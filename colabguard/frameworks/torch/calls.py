@@ -15,7 +15,7 @@ from torch.compiler import is_compiling
 from torch.nn import Module
 
 from colabguard import places
-from colabguard.records import Knob, Origin
+from colabguard.records import Knob, Origin, Phase
 from colabguard.worker.probe import Probe
 
 
@@ -112,7 +112,11 @@ def batch_size(args: tuple[Any, ...], kwargs: dict[str, Any]) -> int:
     return next((size for size, _ in Counter(each.shape[0] for each in plain).most_common(1)), 0)
 
 
-def knob(module: Module, size: int) -> Knob:
+def phase(module: Module) -> Phase:
+    return "train" if module.training and torch.is_grad_enabled() else "eval"
+
+
+def knob(module: Module, size: int, phase: Phase) -> Knob:
     """It is placed at the model's forward() if that is the user's, else at the line that calls it."""
     while is_compiled(module):
         module = module._orig_mod
@@ -122,4 +126,4 @@ def knob(module: Module, size: int) -> Knob:
     else:
         frame = places.users_frame()
         place = places.describe(frame.f_code.co_filename, frame.f_lineno) if frame else ""
-    return Knob("split", "train", size, f"{type(module).__name__}.forward", place, Origin.SINK)
+    return Knob("split", phase, size, f"{type(module).__name__}.forward", place, Origin.SINK)

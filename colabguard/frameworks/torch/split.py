@@ -18,7 +18,7 @@ from colabguard import places
 from colabguard.frameworks.torch import calls, parts
 from colabguard.frameworks.torch.trees import Batch, Unsplittable
 from colabguard.frameworks.torch.trial import Recipe, Trial
-from colabguard.records import Change, Fidelity, Knob
+from colabguard.records import Change, Fidelity, Knob, Phase
 from colabguard.worker.probe import Probe
 
 
@@ -40,8 +40,10 @@ class Model:
 
 
 class Splitter:
-    def __init__(self, probe: Probe, part: int) -> None:
-        self.probe, self.part = probe, part
+    """With parts for training, every call is split. With parts for evaluation only, training runs as written."""
+
+    def __init__(self, probe: Probe, part: int, phase: Phase) -> None:
+        self.probe, self.part, self.phase = probe, part, phase
         self.depth = 0  # above 0 inside a root model
         self.models = WeakIdKeyDictionary()
         self.direct = contextlib.ExitStack()
@@ -57,14 +59,17 @@ class Splitter:
         size = calls.batch_size(args, kwargs)
         if size <= self.part:
             return forward(*args, **kwargs)
+        if self.phase == "eval" and calls.phase(module) == "train":
+            return forward(*args, **kwargs)
         if module not in self.models:
-            self.models[module] = Model(calls.knob(module, size))
-        if _learns(module, args, kwargs):
+            self.models[module] = Model(calls.knob(module, size, self.phase))
+        wanted = self.phase == "eval" or _learns(module, args, kwargs)
+        if wanted:
             self.probe.limit(self.models[module].knob)
         try:
             return self._split(module, forward, Batch.of(args, kwargs, size))
         except Unsplittable as reason:
-            if str(reason) and _learns(module, args, kwargs):
+            if str(reason) and wanted:
                 self._refuse(self.models[module], str(reason))
         return forward(*args, **kwargs)
 
@@ -123,6 +128,8 @@ class Splitter:
 
     def _report(self, model: Model, groups: list[range], normalises: bool, random: bool) -> None:
         fidelity, reason = Fidelity.EQUIVALENT, "each step still sees the whole batch, computed in parts"
+        if self.phase == "eval":
+            reason = "only evaluation is computed in parts"
         if normalises:
             fidelity, reason = Fidelity.APPROXIMATE, "BatchNorm takes its statistics from each part of the batch"
         elif random:
@@ -183,7 +190,9 @@ class DirectForward:
 
 
 def instrument(probe: Probe) -> None:
-    splitter = Splitter(probe, max(1, min(ceiling.new for ceiling in probe.plan.ceilings if ceiling.kind == "split")))
+    ceilings = [ceiling for ceiling in probe.plan.ceilings if ceiling.kind == "split"]
+    trains = any("train" in ceiling.phases for ceiling in ceilings)
+    splitter = Splitter(probe, max(1, min(ceiling.new for ceiling in ceilings)), "train" if trains else "eval")
     calls.Patch(probe, "_call_impl", splitter.call).on()
     splitter.catch_direct_calls()
 

@@ -67,26 +67,25 @@ class Observer:
         self.inside = True
         try:
             self._begin(module, args, kwargs)
-            return original(module, *args, **kwargs)
-        except BaseException:
-            self.total = 0  # the depth stays: it is where the memory ran out
-            raise
+            result = original(module, *args, **kwargs)
+            # After an exception these stay, and say where the memory ran out.
+            self.probe.gauges[Gauge.DEPTH] = self.probe.gauges[Gauge.EVALUATING] = 0
+            return result
         finally:
-            if self.total:
-                self.probe.gauges[Gauge.DEPTH] = self.total = 0
-            self.inside, self.leaves = False, {}
+            self.inside, self.leaves, self.total = False, {}, 0
             if self.budget <= 0:
                 self.calls.off()
 
     def _begin(self, module: Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
         self.budget -= _MODEL_CALL
         learns = torch.is_grad_enabled() and calls.has_gradients(module)
-        self.probe.gauges[Gauge.DEPTH] = 0
-        self.probe.gauges[_EVAL_WITH_GRAD] = learns and not module.training
+        size, gauges = calls.batch_size(args, kwargs), self.probe.gauges
+        gauges[Gauge.DEPTH], gauges[Gauge.EVALUATING] = 0, size * (calls.phase(module) == "eval")
+        gauges[_EVAL_WITH_GRAD] = learns and not module.training
         if not learns or id(module) in self.measured:
             return
-        if (size := calls.batch_size(args, kwargs)) > 1:
-            self.probe.limit(calls.knob(module, size))
+        if size > 1:
+            self.probe.limit(calls.knob(module, size, "train"))
         caller = places.users_frame()
         # After a direct model.forward(x) we see only the layers, and the depth in one of them would mislead.
         if module.training and not (caller and caller.f_code.co_name == "forward"):
