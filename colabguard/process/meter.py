@@ -169,9 +169,3 @@ def filling(before: dict[bytes, tuple[int, int]], after: dict[bytes, tuple[int, 
     grown = [(after[key][1] - dirty, size, size - dirty) for key, (size, dirty) in before.items() if key in after]
     growth, size, untouched = max(grown, default=(0, 0, 0))
     return (size, untouched) if growth >= 2**18 and untouched >= 2**22 else (0, 0)
-
-
-def catches(pid: int, signal_number: int) -> bool:
-    """A signal that a process has no handler for would end it."""
-    caught = re.search(rb"SigCgt:\s*(\w+)", read(f"/proc/{pid}/status"))
-    return bool(caught and int(caught[1], 16) >> (signal_number - 1) & 1)

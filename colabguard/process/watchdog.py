@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import contextlib
 import os
 import signal
 import threading
@@ -12,7 +11,7 @@ from typing import Protocol
 
 from colabguard import history
 from colabguard.options import Options
-from colabguard.process import meter
+from colabguard.process import meter, signals
 from colabguard.process.board import Board
 from colabguard.process.meter import Members, Meter
 from colabguard.process.stall import StallDetector
@@ -22,7 +21,7 @@ from colabguard.runtime.gpus import GpuMonitor
 from colabguard.runtime.memory import SystemMemory
 from colabguard.tasks import Order
 from colabguard.units import GB, MB
-from colabguard.worker.probe import GROWTH_SIGNAL, STACK_SIGNAL, Gauge
+from colabguard.worker.probe import GROWTH_SIGNAL, Gauge
 
 RESERVE = 256 * MB  # of the system's memory, whatever the limit says
 FASTEST_GROWTH = 10 * GB  # a second
@@ -130,14 +129,14 @@ class Watchdog:
 
     def _strike(self) -> None:
         self.evidence.verdict = Cause.HOST_OOM
-        self._signal(self.members.pids, signal.SIGSTOP)
+        signals.send(self.members.pids, signal.SIGSTOP)
         self._board.update(self.members.pids | self._own)
         attempt = self._order.attempt
         attempt.peak_ram = self._high = max(attempt.peak_ram, self._meter.measure(self.members.pids | self._own))
         self._note_workers()
         if shares := self._meter.by_process:
             self._examine(max(shares, key=shares.__getitem__))
-        self._signal(self.members.pids, signal.SIGKILL)
+        signals.send(self.members.pids, signal.SIGKILL)
         self._subject.order_kill()
 
     def _examine(self, pid: int) -> None:
@@ -145,11 +144,11 @@ class Watchdog:
         before, others = meter.mappings(pid), {pid} - self._own
         self._dump_stacks(others, patience=0.05)
         for _ in range(3):
-            self._signal(others, signal.SIGSTOP)
+            signals.send(others, signal.SIGSTOP)
             self.evidence.filling, self.evidence.untouched = meter.filling(before, meter.mappings(pid))
             if self.evidence.filling or self._system.available() < RESERVE / 2:
                 break
-            self._signal(others, signal.SIGCONT)
+            signals.send(others, signal.SIGCONT)
             time.sleep(0.005)
 
     def _note_workers(self) -> None:
@@ -158,19 +157,7 @@ class Watchdog:
         self.evidence.worker_ram = sum(workers) + self._meter.queued if workers else 0
 
     def _dump_stacks(self, pids: set[int], patience: float) -> None:
-        board = self._board
-        files = {pid: board.folder / f"{pid}.stack" for pid in pids if pid in board.roles}
-        sizes = {pid: _size(file) for pid, file in files.items() if meter.catches(pid, STACK_SIGNAL)}
-        self._signal(set(sizes), STACK_SIGNAL)
-        self._signal(set(sizes), signal.SIGCONT)
-        deadline = time.monotonic() + patience
-        written: dict[int, int] = {}
-        while time.monotonic() < deadline:
-            time.sleep(0.002)
-            now = {pid: _size(files[pid]) for pid in sizes}
-            if now == written and all(now[pid] > sizes[pid] for pid in sizes):
-                break
-            written = now
+        signals.dump_stacks(pids & self._board.roles.keys(), self._board.folder, patience)
 
     def _sample(self) -> None:
         order, attempt, now = self._order, self._order.attempt, time.monotonic()
@@ -234,7 +221,7 @@ class Watchdog:
             self._fullness = fullness + 0.05
             roles = self._board.roles
             asked = {pid for pid in self.members.pids if roles.get(pid) in ("cell", "script")}
-            self._signal({pid for pid in asked if meter.catches(pid, GROWTH_SIGNAL)}, GROWTH_SIGNAL)
+            signals.ask(asked, GROWTH_SIGNAL)
 
     def _look_for_stall(self) -> None:
         board, attempt = self._board, self._order.attempt
@@ -253,16 +240,3 @@ class Watchdog:
             self._order.run.note(
                 "The cell did nothing at all for minutes. If it is stuck, --stall-timeout S ends it and shows where."
             )
-
-    @staticmethod
-    def _signal(pids: set[int], number: int) -> None:
-        for pid in pids:
-            with contextlib.suppress(OSError):
-                os.kill(pid, number)
-
-
-def _size(path: os.PathLike[str]) -> int:
-    try:
-        return os.stat(path).st_size
-    except OSError:
-        return 0

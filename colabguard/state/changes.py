@@ -17,8 +17,9 @@ from colabguard.state import adapters, archive, patchers, scopes, settings
 from colabguard.state.baseline import Baseline
 from colabguard.state.inputs import SPOOL, Home, Inputs
 from colabguard.state.memory import Existing, Span
-from colabguard.state.pickling import Lost, Pickler, Spans, no_collection, unpickler
+from colabguard.state.pickling import Lost, Pickler, Spans, no_collection
 from colabguard.state.scopes import Key
+from colabguard.state.unpickling import unpickler
 
 Entry = tuple[Any, ...]  # (kind, where, *values)
 

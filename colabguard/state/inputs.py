@@ -20,9 +20,10 @@ from typing import IO, Any
 from colabguard.runtime.colab import KERNEL_CALLS
 from colabguard.state import adapters, archive, scopes, settings
 from colabguard.state.memory import DeviceSpan, Span
-from colabguard.state.pickling import Lost, Pickler, Spans, no_collection, unpickler
+from colabguard.state.pickling import Lost, Pickler, Spans, no_collection
 from colabguard.state.reach import Reach
 from colabguard.state.scopes import Key
+from colabguard.state.unpickling import unpickler
 
 SPOOL = 32 * 2**20  # a larger pickle goes to disk as it is made
 

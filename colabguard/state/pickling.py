@@ -1,4 +1,4 @@
-"""A pickler that never gives up, and an unpickler to match.
+"""A pickler that never gives up.
 
 What both sides have travels by reference, raw memory travels beside the stream, and what cannot travel at all
 becomes a `Lost` and is named.
@@ -20,7 +20,6 @@ from typing import IO, Any, NoReturn
 import cloudpickle
 
 from colabguard.state import adapters, classes
-from colabguard.state.archive import Archive
 from colabguard.state.leftovers import is_spent
 from colabguard.state.memory import Span
 
@@ -278,47 +277,3 @@ class Spans:
     def refer(self, span: Span) -> tuple[str, int]:
         self.all.append(span)
         return "span", len(self.all) - 1
-
-
-def unpickler(archive: Archive, resolve: Callable[[Any], Any], problems: list[str] | None = None) -> Any:
-    """Reads an archive's pickles. Given a list for `problems`, it is slow, but replaces what fails with `Lost`."""
-    reader: Any = (_Reader if problems is None else _Forgiving)(archive.payload())
-    reader.archive, reader.resolve, reader.problems = archive, resolve, problems
-    return reader
-
-
-def _persistent_load(self: Any, pid: Any) -> Any:
-    return self.archive.bytes_of(pid[1]) if type(pid) is tuple and pid[0] == "span" else self.resolve(pid)
-
-
-class _Reader(pickle.Unpickler):
-    persistent_load = _persistent_load
-
-
-def _forgive(opcode: bytes, operands: int, replaces: bool) -> Callable[[Any], None]:
-    load = pickle._Unpickler.dispatch[opcode[0]]
-
-    def forgiving(reader: Any) -> None:
-        depth = len(reader.stack) - operands
-        try:
-            load(reader)
-        except Exception as error:
-            what = f"an object that failed to load ({type(error).__name__}: {str(error)[:200]})"
-            reader.problems.append(what)
-            del reader.stack[depth:]
-            if replaces:
-                reader.stack.append(Lost(what))
-
-    return forgiving
-
-
-class _Forgiving(pickle._Unpickler):
-    persistent_load = _persistent_load
-    dispatch = {
-        **pickle._Unpickler.dispatch,
-        pickle.REDUCE[0]: _forgive(pickle.REDUCE, 2, True),
-        pickle.NEWOBJ[0]: _forgive(pickle.NEWOBJ, 2, True),
-        pickle.NEWOBJ_EX[0]: _forgive(pickle.NEWOBJ_EX, 3, True),
-        pickle.STACK_GLOBAL[0]: _forgive(pickle.STACK_GLOBAL, 2, True),
-        pickle.BUILD[0]: _forgive(pickle.BUILD, 1, False),
-    }

@@ -33,7 +33,7 @@ from colabguard.tasks.calls import Calls
 from colabguard.tasks.pump import Pump
 from colabguard.worker import child
 from colabguard.worker.cell import Cell
-from colabguard.worker.notebook import Likeness
+from colabguard.worker.likeness import Likeness
 
 # The working directory is left off the path at first: a user's random.py must not stand in for the real one.
 _BOOT = (

@@ -23,10 +23,12 @@ from colabguard.state import changes, handles, inputs, settings
 from colabguard.state.baseline import Baseline
 from colabguard.state.inputs import Home, Inputs
 from colabguard.state.pickling import Lost
-from colabguard.worker import background, notebook, probe, scripts
+from colabguard.worker import background, probe, scripts, streams
 from colabguard.worker.cell import Cell, Executor, is_memory_failure, render, users_traceback
 from colabguard.worker.imports import ImportWatcher
+from colabguard.worker.likeness import Likeness
 from colabguard.worker.loops import CannotResume
+from colabguard.worker.relay import Relay
 from colabguard.worker.saving import Saver
 
 
@@ -39,7 +41,7 @@ class Job:
     resume: Path | None = None
     # For a spawned process only:
     inputs: Path | None = None
-    likeness: notebook.Likeness | None = None
+    likeness: Likeness | None = None
     settings: settings.Values = field(default_factory=dict)
 
 
@@ -93,9 +95,9 @@ class _Child:
         signal.signal(signal.SIGINT, self._on_interrupt)
         signal.signal(signal.SIGTERM, signal.SIG_DFL)
         signal.pthread_sigmask(signal.SIG_UNBLOCK, {signal.SIGINT})
-        self._home = Home(shell.user_ns, shell, notebook.take_over_streams())
+        self._home = Home(shell.user_ns, shell, streams.take_over())
         self._imports = ImportWatcher()
-        self._relay = notebook.Relay(shell, self._call, self._imports)
+        self._relay = Relay(shell, self._call, self._imports)
 
     def live(self, sent: Inputs | None) -> None:
         job = self._job

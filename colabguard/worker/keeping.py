@@ -1,10 +1,9 @@
-"""What a resumable loop keeps: how each kind of object is read, and put back in place."""
+"""What a resumable loop keeps: the objects that it was given or can see, and its own variables."""
 
 from __future__ import annotations
 
 import ctypes
 import math
-import random
 import sys
 import weakref
 from collections import deque
@@ -14,17 +13,11 @@ from types import FrameType
 from typing import Any
 
 from colabguard.worker import sketch
+from colabguard.worker.restorable import is_keras, kind_of
 from colabguard.worker.sketch import is_a
 
 _CONTAINERS = (list, dict, set, deque)
 _NOTEBOOKS_OWN = ("In", "Out")
-
-
-@dataclass(frozen=True)
-class _Kind:
-    get: Callable[[Any], Any]
-    put: Callable[[Any, Any], object]
-    outline: Callable[[Any], Any] = lambda _: None  # what must be the same before the loop, for a checkpoint to fit
 
 
 @dataclass(frozen=True)
@@ -35,7 +28,7 @@ class _Ref:
 
 
 def check(name: str, obj: Any) -> None:
-    if _kind(obj) is None and not isinstance(obj, (*_CONTAINERS, tuple)):
+    if kind_of(obj) is None and not isinstance(obj, (*_CONTAINERS, tuple)):
         raise TypeError(
             f"resumable() cannot restore {name}, of type {type(obj).__name__}, in place. Give it objects with "
             "state_dict and load_state_dict, Keras models, arrays, tensors, random generators, lists or dicts. "
@@ -56,7 +49,7 @@ class Keeper:
         self._context = _context(frame, variables)
 
     def identity(self) -> Any:
-        kinds = ((obj, _kind(obj)) for obj in self._objects)
+        kinds = ((obj, kind_of(obj)) for obj in self._objects)
         return self._context, [(type(obj).__name__, kind and kind.outline(obj)) for obj, kind in kinds]
 
     def size(self) -> int:
@@ -65,14 +58,14 @@ class Keeper:
         for obj in self._objects:
             if is_a(obj, "torch.nn", "Module"):
                 total += 4 * sum(each.nbytes for each in obj.parameters() if type(each).__name__[:6] != "Uninit")
-            elif _is_keras(obj):
+            elif is_keras(obj):
                 total += 12 * sum(math.prod(each.shape) for each in obj.variables)
             elif sketch.is_array(obj):
                 total += obj.nbytes
         return total
 
     def capture(self) -> Any:
-        states = [kind.get(obj) if (kind := _kind(obj)) else self._contents(obj) for obj in self._objects]
+        states = [kind.get(obj) if (kind := kind_of(obj)) else self._contents(obj) for obj in self._objects]
         assigned = {
             name: self._refer(value if id(value) in self._positions else _alone(value))
             for name, value in self._variables().items()
@@ -82,14 +75,14 @@ class Keeper:
 
     def misfit(self, saved: Any) -> str | None:
         for obj, state in zip(self._objects, saved[0], strict=True):
-            if _is_keras(obj) and not self._is_built(obj, len(state[0])):
+            if is_keras(obj) and not self._is_built(obj, len(state[0])):
                 return f"{type(obj).__name__} was not built before the loop"
         return None
 
     def restore(self, saved: Any) -> None:
         states, assigned = saved
         for obj, state in zip(self._objects, states, strict=True):
-            if kind := _kind(obj):
+            if kind := kind_of(obj):
                 kind.put(obj, state)
             elif isinstance(obj, dict):
                 sizes = {key: value for key, value in obj.items() if sketch.is_size(key)}
@@ -103,7 +96,7 @@ class Keeper:
 
     def _is_built(self, obj: Any, count: int) -> bool:
         """A Keras optimizer makes its slots at its first step."""
-        models = [each for each in self._objects if _is_keras(each) and not hasattr(each, "apply_gradients")]
+        models = [each for each in self._objects if is_keras(each) and not hasattr(each, "apply_gradients")]
         if hasattr(obj, "apply_gradients") and len(obj.variables) < count and len(models) == 1:
             obj.build(models[0].trainable_variables)
         return len(obj.variables) == count
@@ -111,12 +104,12 @@ class Keeper:
     def _add(self, obj: Any) -> None:
         if id(obj) in self._positions:
             return
-        if is_a(obj, "torch.utils.data", "DataLoader") and _kind(obj) is None:
+        if is_a(obj, "torch.utils.data", "DataLoader") and kind_of(obj) is None:
             self._add(obj.generator)
-        elif _kind(obj) or isinstance(obj, _CONTAINERS):
+        elif kind_of(obj) or isinstance(obj, _CONTAINERS):
             self._positions[id(obj)] = len(self._objects)
             self._objects.append(obj)
-        if isinstance(obj, list | tuple | dict | deque) and _kind(obj) is None:
+        if isinstance(obj, list | tuple | dict | deque) and kind_of(obj) is None:
             for each in obj.values() if isinstance(obj, dict) else obj:
                 if not isinstance(each, int | float | str):
                     self._add(each)
@@ -175,7 +168,7 @@ def _context(frame: FrameType, variables: dict[str, Any]) -> Any:
 
 def _is_state(value: Any, depth: int = 4) -> bool:
     """Worth keeping unasked: what can be restored, and containers of nothing but that and data."""
-    if _kind(value) or is_a(value, "torch.utils.data", "DataLoader"):
+    if kind_of(value) or is_a(value, "torch.utils.data", "DataLoader"):
         return True
     if not depth or not isinstance(value, (*_CONTAINERS, tuple)):
         return False
@@ -183,110 +176,8 @@ def _is_state(value: Any, depth: int = 4) -> bool:
     return all(sketch.is_data(each, 0) or _is_state(each, depth - 1) for each in parts)
 
 
-def _kind(obj: Any) -> _Kind | None:
-    cls = type(obj)
-    if _is_keras(obj):  # first, since on PyTorch it is a module too
-        return _Kind(_get_keras, _put_keras, lambda each: [tuple(v.shape) for v in getattr(each, "weights", ())])
-    if is_a(obj, "torch.nn", "Module"):
-        return _Kind(_get_module, _put_module, sketch.of_model)
-    if is_a(obj, "torch.optim", "Optimizer"):
-        return _Kind(cls.state_dict, cls.load_state_dict, _groups)
-    if hasattr(cls, "state_dict") and hasattr(cls, "load_state_dict"):
-        return _Kind(cls.state_dict, cls.load_state_dict, _settings)
-    if is_a(obj, "torch", "Tensor"):
-        return _Kind(lambda tensor: (_raw(tensor), _gradient(tensor)), _put_tensor, _layout)
-    if is_a(obj, "numpy", "ndarray"):
-        return _Kind(_raw, _put_array, _layout)
-    if hasattr(cls, "assign") and hasattr(cls, "numpy"):  # a variable of Keras or TensorFlow
-        return _Kind(cls.numpy, cls.assign, lambda variable: tuple(variable.shape))
-    if isinstance(obj, random.Random) and not isinstance(obj, random.SystemRandom):
-        return _Kind(cls.getstate, cls.setstate)
-    if is_a(obj, "torch", "Generator") or is_a(obj, "numpy.random", "RandomState"):
-        return _Kind(cls.get_state, cls.set_state)
-    if is_a(obj, "numpy.random", "Generator"):
-        return _Kind(lambda rng: rng.bit_generator.state, lambda rng, state: setattr(rng.bit_generator, "state", state))
-    return None
-
-
-def _groups(optimizer: Any) -> Any:
-    return [sketch.of({**group, "params": len(group["params"])}) for group in optimizer.param_groups]
-
-
-def _settings(obj: Any) -> Any:
-    """Such as a schedule's total of steps, which loading would put back although the batch size has changed it."""
-    state = obj.state_dict()
-    numbers = {key: value for key, value in state.items() if type(value) is int} if isinstance(state, dict) else {}
-    return sketch.of(numbers)
-
-
-def _raw(array: Any) -> Any:
-    """Its memory where that is one block, which is read straight back: a dataset would not fit twice."""
-    from colabguard.state.memory import Span
-
-    if is_a(array, "numpy", "ndarray"):
-        plain = array.flags.c_contiguous and not array.dtype.hasobject
-        return Span(array, array.ctypes.data, array.nbytes) if plain else array
-    plain = array.device.type == "cpu" and not array.is_sparse and array.is_contiguous()
-    return Span(array, array.data_ptr(), array.nbytes) if plain else array.detach()
-
-
-def _layout(array: Any) -> Any:
-    return tuple(array.shape), str(array.dtype), sketch.is_array(_raw(array))
-
-
 def _alone(value: Any) -> Any:
     """A slice would bring along all that it was cut from."""
     if is_a(value, "numpy", "ndarray") and value.base is not None:
         return value.copy()
     return value.clone() if is_a(value, "torch", "Tensor") and value._base is not None else value
-
-
-def _gradient(tensor: Any) -> Any:
-    return tensor.grad if tensor.is_leaf else None
-
-
-def _put_tensor(tensor: Any, state: Any) -> None:
-    if not sketch.is_array(state[0]):
-        state[0].copy_to(_raw(tensor))
-    elif 0 not in tensor.stride() or not tensor.numel():  # an expanded view cannot be written, nor have changed
-        tensor.data.copy_(state[0])
-    if tensor.is_leaf:
-        tensor.grad = state[1]
-
-
-def _put_array(array: Any, saved: Any) -> None:
-    if array.flags.writeable and sketch.is_array(saved):
-        array[...] = saved
-    elif array.flags.writeable:
-        saved.copy_to(_raw(array))
-
-
-def _get_module(module: Any) -> Any:
-    """With its gradients, which a loop may be accumulating."""
-    return module.state_dict(), [each.grad for each in module.parameters()], [m.training for m in module.modules()]
-
-
-def _put_module(module: Any, state: Any) -> None:
-    module.load_state_dict(state[0])
-    for weight, gradient in zip(module.parameters(), state[1], strict=False):
-        weight.grad = gradient
-    for each, training in zip(module.modules(), state[2], strict=False):
-        each.training = training
-
-
-def _is_keras(obj: Any) -> bool:
-    return any(base.__module__.startswith("keras.") for base in type(obj).__mro__) and hasattr(type(obj), "variables")
-
-
-def _get_keras(obj: Any) -> Any:
-    optimizer = getattr(obj, "optimizer", None)
-    return [each.numpy() for each in obj.variables], [each.numpy() for each in getattr(optimizer, "variables", ())]
-
-
-def _put_keras(obj: Any, state: Any) -> None:
-    optimizer: Any = getattr(obj, "optimizer", None)
-    if state[1] and len(optimizer.variables) < len(state[1]):
-        optimizer.build(obj.trainable_variables)
-    for variables, values in zip((obj.variables, getattr(optimizer, "variables", ())), state, strict=True):
-        for variable, value in zip(variables, values, strict=True):
-            variable.assign(value)

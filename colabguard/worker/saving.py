@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import dataclasses
 import os
-import time
 from collections.abc import Callable
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -114,7 +113,6 @@ class Saver:
                 **self.meta(),
                 "position": [place.statement, place.iterations],
                 "line": self._lines[place.statement],
-                "time": time.time(),
                 "trained": self.loops.trained,
                 "ceilings": [dataclasses.asdict(ceiling) for ceiling in probe.plan.ceilings],
                 "sizes": [[change.name, change.new] for change in probe.changes],

@@ -33,7 +33,8 @@ from colabguard.process import interrupts
 from colabguard.state import archive
 from colabguard.state.adapters import Unmovable
 from colabguard.state.memory import Span
-from colabguard.state.pickling import Pickler, Spans, unpickler
+from colabguard.state.pickling import Pickler, Spans
+from colabguard.state.unpickling import unpickler
 from colabguard.worker.loops import Pace
 from colabguard.worker.probe import Gauge, Probe
 

@@ -1,0 +1,54 @@
+"""Reads what the pickler wrote, with its spans of memory and its references."""
+
+from __future__ import annotations
+
+import pickle
+from collections.abc import Callable
+from typing import Any
+
+from colabguard.state.archive import Archive
+from colabguard.state.pickling import Lost
+
+
+def unpickler(archive: Archive, resolve: Callable[[Any], Any], problems: list[str] | None = None) -> Any:
+    """Reads an archive's pickles. Given a list for `problems`, it is slow, but replaces what fails with `Lost`."""
+    reader: Any = (_Reader if problems is None else _Forgiving)(archive.payload())
+    reader.archive, reader.resolve, reader.problems = archive, resolve, problems
+    return reader
+
+
+def _persistent_load(self: Any, pid: Any) -> Any:
+    return self.archive.bytes_of(pid[1]) if type(pid) is tuple and pid[0] == "span" else self.resolve(pid)
+
+
+class _Reader(pickle.Unpickler):
+    persistent_load = _persistent_load
+
+
+def _forgive(opcode: bytes, operands: int, replaces: bool) -> Callable[[Any], None]:
+    load = pickle._Unpickler.dispatch[opcode[0]]
+
+    def forgiving(reader: Any) -> None:
+        depth = len(reader.stack) - operands
+        try:
+            load(reader)
+        except Exception as error:
+            what = f"an object that failed to load ({type(error).__name__}: {str(error)[:200]})"
+            reader.problems.append(what)
+            del reader.stack[depth:]
+            if replaces:
+                reader.stack.append(Lost(what))
+
+    return forgiving
+
+
+class _Forgiving(pickle._Unpickler):
+    persistent_load = _persistent_load
+    dispatch = {
+        **pickle._Unpickler.dispatch,
+        pickle.REDUCE[0]: _forgive(pickle.REDUCE, 2, True),
+        pickle.NEWOBJ[0]: _forgive(pickle.NEWOBJ, 2, True),
+        pickle.NEWOBJ_EX[0]: _forgive(pickle.NEWOBJ_EX, 3, True),
+        pickle.STACK_GLOBAL[0]: _forgive(pickle.STACK_GLOBAL, 2, True),
+        pickle.BUILD[0]: _forgive(pickle.BUILD, 1, False),
+    }
