@@ -212,6 +212,8 @@ class Run:
         """Write the report and the figure as one self-contained HTML page."""
         from colabguard.dashboard.page import page
 
+        if Path(path).suffix.lower() in (".png", ".jpg", ".jpeg", ".svg", ".pdf"):
+            raise ValueError("save() writes an HTML page, so name a .html file. For a picture, use figure().")
         Path(path).write_text(page(self), encoding="utf-8")
 
     def __str__(self) -> str:

@@ -216,6 +216,20 @@ def test_the_command_line_gives_the_commands_own_status(colabguard, command, sta
     assert colabguard("run", "--", *command).returncode == status
 
 
+def test_a_missing_program_is_named(colabguard):
+    result = colabguard("run", "--json", "--", "no-such-program")
+    assert json.loads(result.stdout)["attempts"][0]["cause"] == "environment"
+    assert "no-such-program: command not found" in result.stderr
+
+
+@pytest.mark.parametrize("flags", [(), ("-b", "128")])
+def test_only_a_size_that_the_parser_accepts_is_tried(colabguard, tmp_path, flags):
+    (tmp_path / "train.py").write_text(TRAIN.replace("default=128", "default=128, choices=[10, 30, 50, 128]"))
+    assert (colabguard("run", "--", "python", "train.py", *flags).returncode, used(tmp_path)) == (0, [10])
+    (tmp_path / "train.py").write_text(TRAIN.replace("default=128", "default=128, choices=[128, 256]"))
+    assert "accepts no lower value" in colabguard("run", "--", "python", "train.py", *flags).stderr
+
+
 def test_the_command_line_passes_input_and_output_through(colabguard):
     assert colabguard("run", "--", "cat", input="é\n").stdout == "é\n"
 
@@ -231,6 +245,7 @@ def test_diagnose_and_runtime(colabguard, tmp_path):
     (tmp_path / "log").write_text("OSError: [Errno 28] No space left on device\r\n", encoding="utf-16")
     assert json.loads(colabguard("diagnose", "log", "--json").stdout)["cause"] == "disk_full"
     assert "GPU memory" in colabguard("diagnose", input="RuntimeError: CUDA out of memory.").stdout
+    assert "2>&1" in colabguard("diagnose", input="").stdout
     assert "cannot read gone" in colabguard("diagnose", "gone").stderr
     assert json.loads(colabguard("runtime", "--json").stdout)["cpus"] >= 1
 

@@ -33,6 +33,8 @@ def diagnose(log: str | bytes, exit_code: int | None = None) -> Diagnosis:
     if exit_code == 0:
         return NO_FAILURE
     lines = text.lines(log)
+    if exit_code is None and not any(lines):
+        return Diagnosis(Cause.UNKNOWN, "left an empty log", ("Errors go to standard error. Capture it with 2>&1.",))
     found = from_log(lines, exit_code)
     if found is NO_FAILURE:
         return found

@@ -5,7 +5,7 @@ from __future__ import annotations
 import re
 
 from colabguard.knobs.derived import COMPUTES
-from colabguard.knobs.fitting import SINK_ONLY
+from colabguard.knobs.fitting import CHOICES, SINK_ONLY
 from colabguard.records import Kind, Knob, Origin, Phase, Plan
 from colabguard.run import Attempt
 
@@ -50,6 +50,13 @@ def phases_of(knob: Knob, attempt: Attempt, facts: tuple[str, ...]) -> tuple[Pha
     if knob.phase == "train" and not trains:
         return ("train", "either")
     return (knob.phase,)
+
+
+def accepted(knob: Knob, facts: tuple[str, ...]) -> list[int]:
+    """The only values that the script's parser takes for it, if it has such a list."""
+    prefix = f"{CHOICES}{knob.value}:"
+    lists = (fact.removeprefix(prefix) for fact in facts if fact.startswith(prefix) and knob.kind == "batch")
+    return [int(each) for listed in lists for each in listed.split(",") if each]
 
 
 def largest(attempt: Attempt, kind: Kind) -> Knob | None:

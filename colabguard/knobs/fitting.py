@@ -15,6 +15,7 @@ if TYPE_CHECKING:
     from colabguard.worker.probe import Probe
 
 SINK_ONLY = "sink-only:batch"  # remembered by a sink that keeps the effective batch, which needs the size as written
+CHOICES = "choices:"  # with the size as written and those that a parser accepts in its place: "64:16,32,64"
 OPENED = "opened:"  # with a path: a hook saw Python read that file, so a command can keep naming it
 
 

@@ -7,7 +7,7 @@ import sys
 from collections.abc import Callable
 from typing import TYPE_CHECKING, Any
 
-from colabguard.knobs.fitting import fit_once, knob_at
+from colabguard.knobs.fitting import CHOICES, fit_once, knob_at
 from colabguard.knobs.flags import COMMAND_LINE, retract_b
 from colabguard.knobs.names import kind_of
 from colabguard.places import describe, users_frame
@@ -55,6 +55,7 @@ def _argparse(probe: Probe, argparse: Any) -> None:
         for action in parser._actions:
             value = getattr(namespace, "__dict__", {}).get(action.dest)
             if type(value) in (int, str):
+                _note_choices(probe, action, value)
                 new = _fit(probe, action.dest, list(action.option_strings), value, places.get(action.dest, ""))
                 if new is not value:
                     setattr(namespace, action.dest, new)
@@ -62,6 +63,12 @@ def _argparse(probe: Probe, argparse: Any) -> None:
 
     probe.wrap(argparse._ActionsContainer, "add_argument", adding)
     probe.wrap(argparse.ArgumentParser, "parse_known_args", parsing)
+
+
+def _note_choices(probe: Probe, action: Any, value: int | str) -> None:
+    choices = action.choices
+    if isinstance(choices, list | tuple | set) and kind_of(action.dest, probe.plan.batch_name) == "batch":
+        probe.remember(f"{CHOICES}{value}:{','.join(each for each in map(str, choices) if each.isdecimal())}")
 
 
 def _absl(probe: Probe, flags: Any) -> None:

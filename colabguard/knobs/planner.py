@@ -64,9 +64,10 @@ class Planner:
 
     def _larger(self, size: int) -> int:
         failed = self._trials[-1]
-        if 2 * size >= failed.size:
+        if 2 * size >= failed.size or not failed.knob:
             return size
-        return min(estimate.measured_size(self._run, size, failed.diagnosis.cause), failed.size * 3 // 4)
+        measured = estimate.measured_size(self._run, size, failed.diagnosis.cause)
+        return self._accepted(failed.knob, min(measured, failed.size * 3 // 4))
 
     def _grow(self, attempt: Attempt) -> bool:
         knob = self._trials[-1].knob
@@ -196,8 +197,15 @@ class Planner:
         if now <= least:
             why = "as low as --min-batch allows" if least > 1 else "as low as it goes"
             return knob.kind != "prefetch" and self._stop(f"{knob.name} is {now}, which is {why}.")
-        self._set(knob, attempt, max(min(size, now - 1), least))
+        if (accepted := choice.accepted(knob, self.facts)) and not any(least <= each < now for each in accepted):
+            return self._stop(f"{knob.name} is {now}, and the script accepts no lower value.")
+        self._set(knob, attempt, self._accepted(knob, max(min(size, now - 1), least)))
         return True
+
+    def _accepted(self, knob: Knob, size: int) -> int:
+        """The nearest below, or else the least, where a parser takes only some sizes."""
+        sizes = [each for each in choice.accepted(knob, self.facts) if each >= self._options.min_batch]
+        return max((each for each in sizes if each <= size), default=min(sizes, default=size))
 
     def _set(self, knob: Knob, attempt: Attempt, size: int) -> None:
         """Sizes that earlier attempts had get the new ceiling too, since a checkpoint may hold them."""

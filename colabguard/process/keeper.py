@@ -140,8 +140,9 @@ def _execute(argv: list[str]) -> None:
     try:
         os.execvp(argv[0], argv)
     except OSError as error:
-        print(f"{argv[0]}: {error.strerror}", file=sys.stderr, flush=True)
-        os._exit(127 if isinstance(error, FileNotFoundError) else 126)
+        missing = isinstance(error, FileNotFoundError)
+        print(f"{argv[0]}: {'command not found' if missing else error.strerror}", file=sys.stderr, flush=True)
+        os._exit(127 if missing else 126)
 
 
 def main(arguments: list[str]) -> None:

@@ -102,6 +102,12 @@ def test_the_time_until_memory_is_full(ram, seconds):
     assert ("full in" in panel(run)) == bool(seconds)
 
 
+def test_a_page_is_not_saved_under_a_pictures_name(tmp_path):
+    with pytest.raises(ValueError, match="html"):
+        rescued().save(tmp_path / "run.png")
+    assert not list(tmp_path.iterdir())
+
+
 def test_a_users_text_stays_text_everywhere(tmp_path, monkeypatch):
     run = rescued(status=Status.FAILED)
     fail(run, summary=MARKUP, advice=(MARKUP,), evidence=(MARKUP,), where=Frame(MARKUP, 1, MARKUP, MARKUP))
