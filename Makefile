@@ -4,6 +4,8 @@ VENV ?= .venv
 BIN := $(VENV)/bin
 PIP := $(BIN)/python -m pip install --quiet
 TORCH := torch==2.13.0
+CORE := $(addprefix tests/,dashboard knobs runtime state) \
+	$(patsubst %,tests/test_%.py,commands conversation differential faults retry)
 
 .PHONY: demo test test-colab test-gpu lint bench
 
@@ -13,9 +15,9 @@ demo: $(VENV)/.demo
 test: $(VENV)/.test
 	$(BIN)/python -m pytest -n 2 --dist loadfile
 
-# The tests that need no framework, on Python 3.13 with Colab's versions.
+# The core tests, on Python 3.13 with Colab's versions.
 test-colab: .venv-colab/.ready
-	.venv-colab/bin/python -m pytest -n 2 --dist loadfile
+	.venv-colab/bin/python -m pytest -n 2 --dist loadfile $(CORE)
 
 # In the current environment, whose PyTorch can see a GPU.
 test-gpu:

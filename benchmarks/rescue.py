@@ -90,7 +90,8 @@ def shell_process(workload: Workload, size: int, cell: str, data_cap: int | None
     result = {"rescued": shell.run_cell(cell).success, "seconds": time.monotonic() - began}
     resource.setrlimit(resource.RLIMIT_DATA, (resource.RLIM_INFINITY,) * 2)
     if run := sys.modules["colabguard"].last_run():
-        result |= {"attempts": len(run.attempts), "size": run.attempts[-1].size("batch"), "report": str(run)}
+        sizes = [attempt.size("batch") for attempt in run.attempts]
+        result |= {"attempts": len(sizes), "size": sizes[-1], "sizes": sizes, "report": str(run)}
     elif os.path.exists("tried"):
         tried = Path("tried").read_text().split()
         result |= {"attempts": len(tried), "size": int(tried[-1])}
@@ -173,7 +174,8 @@ def spread(values: list[float], form: str = ".2f") -> str:
 
 def describe(row: dict) -> str:
     if row["rescued"]:
-        return f"{row['attempts']} attempts, {row['share']:.2f} of what fits, {row['time']:.1f}x the time"
+        tried = f" {row['sizes']}" if "sizes" in row else ""
+        return f"{row['attempts']} attempts{tried}, {row['share']:.2f} of what fits, {row['time']:.1f}x the time"
     return f"gave up after {row.get('attempts', '?')}" if row["alive"] else "kernel died"
 
 
