@@ -134,6 +134,7 @@ class Attempt:
     peak_ram: int = 0
     peak_gpu: int = 0
     base_ram: int = 0  # when the user's code began
+    spare_ram: int = 0  # freed, but kept by the allocator, after one of the first steps of a retry
     data_wait: float = 0.0  # seconds spent waiting for a loader
     ceilings: tuple[Ceiling, ...] = field(default=(), repr=False)
     knobs: list[Knob] = field(default_factory=list, repr=False)  # all that were found, with their values as written

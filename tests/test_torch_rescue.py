@@ -94,6 +94,17 @@ def test_memory_in_the_workers_lowers_the_workers_and_not_the_batch(notebook):
     assert notebook.last_run()["fidelity"] == "equivalent"
 
 
+def test_an_allocation_that_a_worker_is_refused_ends_within_three_attempts(notebook):
+    cell = """
+        class Vast(Dataset):
+            def __len__(self): return 64
+            def __getitem__(self, index): return torch.empty(2**55)
+        next(iter(DataLoader(Vast(), batch_size=16, num_workers=2)))
+    """
+    assert "torch.empty(2**55)" in notebook.guard(cell, fails=True).text
+    assert notebook.causes() == ["host_oom", "host_oom"]
+
+
 def test_queued_batches_count_as_memory(notebook):
     notebook.ok(
         """

@@ -74,7 +74,9 @@ def _fitting_share(trial: Trial, earlier: Trial | None) -> float:
     if room <= 0 or need <= 0:
         return 1.0
     if trial.evidence.depth and need > room / 2:
-        return HEADROOM * room / (need / trial.evidence.depth * BACKWARD)
+        forward = need / trial.evidence.depth
+        # The largest activation comes with a result and a gradient of its size, as logits do in the loss.
+        return HEADROOM * room / max(forward * BACKWARD, forward + 2 * min(trial.allocation, need))
     if trial.is_guess:
         return HEADROOM * room / need
     # Between two readings: only this allocation grows with the batch, or all of it does.
@@ -93,8 +95,9 @@ def measured_size(run: Run, size: int, cause: Cause) -> int:
         capacity, peak, floors = run.ram_limit, attempt.peak_ram, [attempt.base_ram]
         # What stays between steps may be fixed, or may be freed memory that the allocator keeps.
         lows = [sample.ram_low for sample in attempt.curve.samples if sample.steps]
-        if lows and peak - statistics.median(lows) > 0.1 * (peak - attempt.base_ram):
-            floors.append(int(statistics.median(lows)))
+        low = max(int(statistics.median(lows)) - attempt.spare_ram, attempt.base_ram) if lows else peak
+        if peak - low > 0.1 * (peak - attempt.base_ram):
+            floors.append(low)
         else:  # imports and first touches, which a small batch makes look large
             floors.append(attempt.base_ram + (peak - attempt.base_ram) // 4)
     if peak - max(floors) < capacity / 100:  # the peak was too brief to be seen

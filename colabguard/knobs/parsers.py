@@ -65,7 +65,7 @@ def _argparse(probe: Probe, argparse: Any) -> None:
     probe.wrap(argparse.ArgumentParser, "parse_known_args", parsing)
 
 
-def _note_choices(probe: Probe, action: Any, value: int | str) -> None:
+def _note_choices(probe: Probe, action: Any, value: object) -> None:
     choices = action.choices
     if isinstance(choices, list | tuple | set) and kind_of(action.dest, probe.plan.batch_name) == "batch":
         probe.remember(f"{CHOICES}{value}:{','.join(each for each in map(str, choices) if each.isdecimal())}")

@@ -141,6 +141,10 @@ class Planner:
         knob = choice.largest(attempt, "workers")
         workers = choice.in_force(knob, attempt) if knob else 0
         cpus = self._run.runtime.cpus
+        # The system refuses an allocation for its own size, and seldom for what other processes hold.
+        refused = trial.allocation and not trial.evidence.verdict
+        if trial.knob and refused and (len(self._trials) == 1 or trial.allocation > trial.capacity):
+            return self._fit_threads(attempt, trial, workers)
         in_workers = (
             trial.evidence.worker_ram > 0.4 * (attempt.peak_ram - attempt.base_ram) or trial.diagnosis.in_worker
         )

@@ -152,6 +152,7 @@ class Board:
                 self._attempt.active = active
         self._attempt.steps += int(steps)
         self._attempt.data_wait += waited
+        self._attempt.spare_ram = int(self.gauges[Gauge.SPARE_RAM])
         self.batches += int(batches)
 
     def _progress(self) -> Progress:

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import contextlib
 import os
-import re
 import time
 from collections.abc import Iterable
 
@@ -13,11 +12,6 @@ from colabguard.runtime.procfs import number, read
 
 _PAGE = os.sysconf("SC_PAGE_SIZE")
 _TICKS = os.sysconf("SC_CLK_TCK")
-_MAPPING = re.compile(
-    rb"^(\w+)-\w+ rw-[ps] \w+ (?:00:00 0 +(?:\[heap\])?|\S+ \d+ +/dev/shm/.*)\n"
-    rb"Size: +(\d+) kB\n(?:\w+: .*\n){0,10}?Private_Dirty: +(\d+)",
-    re.MULTILINE,
-)
 
 
 def _stat(pid: int) -> list[bytes]:
@@ -153,19 +147,3 @@ def _shared_files(pids: Iterable[int]) -> dict[int, int]:
                         status = os.stat(path)
                         sizes[status.st_ino] = status.st_blocks * 512
     return sizes
-
-
-def mappings(pid: int) -> dict[bytes, tuple[int, int]]:
-    """The size of each anonymous mapping and how much of it has been written, by address."""
-    found = _MAPPING.findall(read(f"/proc/{pid}/smaps"))
-    return {address: (int(size) * 1024, int(dirty) * 1024) for address, size, dirty in found}
-
-
-def filling(before: dict[bytes, tuple[int, int]], after: dict[bytes, tuple[int, int]]) -> tuple[int, int]:
-    """The size of the mapping that was being filled between two readings, and how much of it was untouched.
-
-    A watchdog's kill has no failed allocation to read, but the allocation that caused it is still in the map.
-    """
-    grown = [(after[key][1] - dirty, size, size - dirty) for key, (size, dirty) in before.items() if key in after]
-    growth, size, untouched = max(grown, default=(0, 0, 0))
-    return (size, untouched) if growth >= 2**18 and untouched >= 2**22 else (0, 0)

@@ -11,7 +11,7 @@ from typing import Protocol
 
 from colabguard import history
 from colabguard.options import Options
-from colabguard.process import meter, signals
+from colabguard.process import allocations, signals
 from colabguard.process.board import Board
 from colabguard.process.meter import Members, Meter
 from colabguard.process.stall import StallDetector
@@ -53,6 +53,7 @@ class Watchdog:
         self._own = {os.getpid()} if tick else set()
         self._meter = Meter(shares_pages=order.attempt.start == "fork")
         self._meter.offset = self._meter.measure(self._own) if tick else 0
+        self._ledger = allocations.Ledger()
         self.evidence = Evidence()
         self.answering = False  # the kernel is carrying out a call for the cell
         self._system = SystemMemory()
@@ -119,6 +120,7 @@ class Watchdog:
         joined = self.members.update()
         if joined:
             self.members.look()
+        self._ledger.update(self.members.pids)
         self._ram = ram = self._meter.added(self.members.pids | self._own, limit, joined)
         self._high, self._low = max(self._high, ram), min(self._low, ram)
         if ram > attempt.peak_ram and attempt.activity != Activity.RETURNING:
@@ -134,18 +136,21 @@ class Watchdog:
         attempt = self._order.attempt
         attempt.peak_ram = self._high = max(attempt.peak_ram, self._meter.measure(self.members.pids | self._own))
         self._note_workers()
+        self._ledger.update(self.members.pids)
         if shares := self._meter.by_process:
             self._examine(max(shares, key=shares.__getitem__))
+        if not self.evidence.filling:
+            self.evidence.filling, self.evidence.untouched = self._ledger.filling()
         signals.send(self.members.pids, signal.SIGKILL)
         self._subject.order_kill()
 
     def _examine(self, pid: int) -> None:
         """Let a stopped process run for moments: it writes its stack, and shows which allocation it is filling."""
-        before, others = meter.mappings(pid), {pid} - self._own
+        before, others = allocations.mappings(pid), {pid} - self._own
         self._dump_stacks(others, patience=0.05)
         for _ in range(3):
             signals.send(others, signal.SIGSTOP)
-            self.evidence.filling, self.evidence.untouched = meter.filling(before, meter.mappings(pid))
+            self.evidence.filling, self.evidence.untouched = allocations.filling(before, allocations.mappings(pid))
             if self.evidence.filling or self._system.available() < RESERVE / 2:
                 break
             signals.send(others, signal.SIGCONT)

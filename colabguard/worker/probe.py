@@ -50,6 +50,7 @@ class Gauge(IntEnum):
     LOOP_LENGTH = 11
     STATEMENT = 12  # the cell's top-level statement that is running
     EVALUATING = 13  # see Evidence.evaluating
+    SPARE_RAM = 14  # see Attempt.spare_ram
 
 
 class Probe:

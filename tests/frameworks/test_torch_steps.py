@@ -8,6 +8,7 @@ import torch
 from frameworks.torch_attempt import attempt
 from torch import nn
 
+from colabguard.frameworks.torch import heap
 from colabguard.records import Ceiling
 from colabguard.worker.probe import Gauge
 
@@ -61,6 +62,13 @@ def test_the_first_forward_pass_shows_its_depth_and_offers_a_split():
     assert [(knob["kind"], knob["name"], knob["value"]) for knob in seen.events("knob")] == [
         ("split", "Net.forward", 6)
     ]
+
+
+def test_freed_memory_that_the_heap_keeps_is_measured():
+    pieces = [b"x" * 50_000 for _ in range(4000)]
+    before = heap.spare()
+    del pieces[::2]
+    assert heap.spare() - before == pytest.approx(100e6, rel=0.1)
 
 
 def test_the_depth_stays_where_the_pass_failed():

@@ -1,4 +1,4 @@
-"""Keep the process as small as its tensors while a batch runs in parts."""
+"""The memory that glibc keeps after tensors are freed."""
 
 from __future__ import annotations
 
@@ -9,8 +9,9 @@ _SLACK = 1.25
 
 
 class Heap:
-    """Small results pin the space between them, so glibc keeps much of what every earlier part freed.
+    """Keeps the process as small as its tensors while a batch runs in parts.
 
+    Small results pin the space between them, so glibc keeps much of what every earlier part freed.
     Giving it all back after each part makes the next one fault every page in again, which nearly doubles the time.
     So it is given back only when it is clearly more than one part needs.
     """
@@ -32,6 +33,19 @@ class Heap:
         if self._measuring:
             self._trim(0)
             self._floor = _resident()
+
+
+class _Statistics(ctypes.Structure):
+    _fields_ = (("earlier", ctypes.c_size_t * 8), ("fordblks", ctypes.c_size_t), ("keepcost", ctypes.c_size_t))
+
+
+def spare() -> int:
+    """Bytes that are free inside the heap; 0 before glibc 2.33."""
+    mallinfo = getattr(ctypes.CDLL(None), "mallinfo2", None)
+    if mallinfo is None:
+        return 0
+    mallinfo.restype = _Statistics
+    return int(mallinfo().fordblks)
 
 
 def _resident() -> int:

@@ -11,13 +11,14 @@ from torch.nn import Module
 from torch.optim.optimizer import register_optimizer_step_post_hook, register_optimizer_step_pre_hook
 
 from colabguard import places
-from colabguard.frameworks.torch import calls
+from colabguard.frameworks.torch import calls, heap
 from colabguard.worker.probe import Gauge, Probe
 
 _STEPS, _EVAL_WITH_GRAD = int(Gauge.STEPS), int(Gauge.EVAL_WITH_GRAD)
 _CALLS = 2000  # root calls to look at before giving up; a transform or a loss counts 1
 _MODEL_CALL = 100  # what a model's call counts
 _LOOKS = 40  # how often a change between training and evaluation makes us look again
+_MEASURED_STEPS = 10
 _ATTENTION = 16  # its projections and scores, in outputs of its width
 
 
@@ -149,6 +150,8 @@ def instrument(probe: Probe) -> None:
         gauges = probe.gauges
         gauges[_STEPS] += 1
         gauges[_EVAL_WITH_GRAD] = 0  # those gradients were wanted
+        if gauges[_STEPS] <= _MEASURED_STEPS and probe.plan.ceilings:
+            gauges[Gauge.SPARE_RAM] = heap.spare()
         if observer and observer.calls.active:
             observer.calls.off()
 
