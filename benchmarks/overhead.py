@@ -1,6 +1,6 @@
 """What the guard costs a healthy cell, how that grows, and whether the kernel stays flat. All in a real kernel.
 
-python benchmarks/overhead.py [time] [growth] [soak]
+python benchmarks/overhead.py [time] [checkpoints] [growth] [soak]
 """
 
 from __future__ import annotations
@@ -32,6 +32,16 @@ for epoch in range({epochs}):
         loss.backward()
         optimizer.step()
     print(f"epoch {{epoch + 1}} loss {{loss.item():.3f}}")
+"""
+# Whatever the guard does between iterations falls outside `inside`.
+CHECKPOINTED = """
+inside, began = 0.0, time.perf_counter()
+for step in range(300):
+    entered = time.perf_counter()
+    weights += 1
+    time.sleep(0.1)
+    inside += time.perf_counter() - entered
+    share = 1 - inside / (time.perf_counter() - began)
 """
 FAULTS = [
     "values.append(1)",
@@ -95,6 +105,17 @@ def overhead() -> None:
             show(f"{length} s of training by {start}, / unguarded", ratios, target)
 
 
+def checkpoints() -> None:
+    with new_kernel() as kernel:
+        for megabytes in (5, 50):
+            kernel.ok(f"import time, numpy\nweights = numpy.zeros({megabytes} * 125_000)")
+            shares = []
+            for _ in range(2):
+                kernel.guard(CHECKPOINTED)
+                shares.append(100 * kernel.value("share"))
+            show(f"checkpoints of {megabytes} MB, % of the time", shares, "1")
+
+
 def growth() -> None:
     """Variables and bytes are in state.py, and duration is in dashboard.py."""
     with new_kernel() as kernel:
@@ -120,6 +141,6 @@ def soak() -> None:
 
 
 if __name__ == "__main__":
-    for name, part in {"time": overhead, "growth": growth, "soak": soak}.items():
+    for name, part in {"time": overhead, "checkpoints": checkpoints, "growth": growth, "soak": soak}.items():
         if name in sys.argv[1:] or not sys.argv[1:]:
             part()
