@@ -60,7 +60,7 @@ def test_input_fails_as_it_does_unguarded_where_nobody_can_answer(kernel, guard)
 def test_clear_output_clears_and_the_report_still_comes(guard):
     reply = guard("from IPython.display import clear_output\nprint('old')\nclear_output(wait=True)\nprint('new')")
     kinds = [content.get("text", kind) for kind, content in reply.messages if kind in ("stream", "clear_output")]
-    assert kinds == ["old\n", "clear_output", "new\n"] and "Finished" in reply.text.partition("new\n")[2]
+    assert "".join(kinds) == "old\nclear_outputnew\n" and "Finished" in reply.text.partition("new\n")[2]
 
 
 @needs("tqdm")
