@@ -111,6 +111,9 @@ class Kernel:
                 continue
             if message["parent_header"].get("msg_id") == request:
                 if message["content"].get("execution_state") == "idle":
+                    # Up to 7.3, ipykernel can miss a request that comes while it is sending this reply.
+                    while self.client.get_shell_msg(timeout=PATIENCE)["parent_header"].get("msg_id") != request:
+                        pass
                     return reply
                 reply.messages.append((message["msg_type"], message["content"]))
 
