@@ -114,7 +114,7 @@ class Evidence:
     untouched: int = 0  # how much of that mapping was still to come
     worker_ram: int = 0  # at the peak, in loader workers and their queued batches
     depth: float = 0.0  # how far through a model's first forward pass it was, from 0 to 1; 0 if not in one
-    evaluating: int = 0  # samples in the call of a model that was not training, if it was in one
+    evaluating: int = 0  # samples in the call of a model that seemed to be evaluating, if it was in one
     eval_with_grad: bool = False  # a model in eval mode was running with gradients on
     growing: tuple[str, ...] = ()  # variables that grew with the steps, the likeliest leak first
     nan_since: int | None = None  # the step since which the loss has been NaN

@@ -9,6 +9,7 @@ from collections.abc import Callable
 from colabguard import diagnosis, history
 from colabguard.dashboard import View
 from colabguard.knobs import remembered
+from colabguard.knobs.fitting import SINK_ONLY
 from colabguard.knobs.planner import Planner
 from colabguard.options import Options
 from colabguard.records import Cause, Plan
@@ -72,6 +73,8 @@ def _another(task: Task, run: Run, planner: Planner, ending: Ending) -> bool:
 
 def _what_next(attempt: Attempt, planner: Planner) -> str:
     words = {"batch": "batch size", "split": "parts of", "workers": "workers", "prefetch": "prefetch"}
+    if SINK_ONLY in planner.facts:  # a trainer goes down to a divisor
+        words["batch"] = "a batch size of at most"
     sizes = {f"{words[each.kind]} {each.new}": None for each in planner.ceilings if each not in attempt.ceilings}
     return f"Retrying with {', '.join(sizes)}." if sizes else "Retrying unchanged."
 

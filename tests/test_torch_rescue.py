@@ -220,13 +220,14 @@ def test_the_batch_is_kept_by_splitting(notebook, options, cell):
     )
 
 
-def test_a_whole_set_is_evaluated_in_parts_and_training_stays_as_written(notebook):
+@pytest.mark.parametrize("evaluated", ["model.eval()", "model"])
+def test_a_whole_set_is_evaluated_in_parts_and_training_stays_as_written(notebook, evaluated):
     notebook.ok(DEEP + "loader = DataLoader(TensorDataset(*data[:32]), 16)")
-    cell = """
+    cell = f"""
         for epoch in range(2):
             sizes = train(model.train(), optimizer, loader, 0)
             with torch.no_grad():
-                predictions = model.eval()(data.tensors[0])
+                predictions = {evaluated}(data.tensors[0])
     """
     notebook.guard(cell, "--ram-limit 300MB")
     assert (notebook.causes(), notebook.last_run()["fidelity"]) == (["host_oom", None], "equivalent")

@@ -78,6 +78,36 @@ def test_a_smaller_batch_keeps_the_effective_one_and_is_remembered(kernel):
     assert kernel.value("gap(model, expected)") < 1e-5
 
 
+@pytest.mark.parametrize(("cls", "accumulation"), [("Trainer", 1), ("Own", 1), ("Own", 2)])
+def test_a_loss_that_ignores_the_count_of_labels_is_not_multiplied(kernel, cls, accumulation):
+    kernel.ok(SETUP)
+    kernel.ok(f"""
+        class Own(Trainer):
+            def compute_loss(self, model, inputs, return_outputs=False, num_items_in_batch=None):
+                labels = inputs.pop("labels")
+                return torch.nn.functional.cross_entropy(model(**inputs).logits, labels)
+        def refuse(module, inputs):
+            if limited and len(inputs[0]) > 8:
+                raise RuntimeError("CUDA out of memory.")
+        def make():
+            torch.manual_seed(0)
+            sizes = dict(vocab_size=50, hidden_size=8, num_hidden_layers=1, num_attention_heads=2, intermediate_size=8)
+            config = transformers.BertConfig(**sizes, hidden_dropout_prob=0.0, attention_probs_dropout_prob=0.0)
+            model = transformers.BertForSequenceClassification(config)
+            model.classifier.register_forward_pre_hook(refuse)
+            rows = [dict(input_ids=row["input_ids"], labels=number % 2) for number, row in enumerate(make_rows(44))]
+            args = make_args(per_device_train_batch_size=16, gradient_accumulation_steps={accumulation})
+            return {cls}(model, args, train_dataset=rows)
+        expected, trainer, limited = make(), make(), False
+        its_loss, limited = expected.train().training_loss, True
+    """)
+    kernel.guard("loss = trainer.train().training_loss")
+    assert (kernel.causes(), kernel.last_run()["fidelity"]) == (["gpu_oom", None], "equivalent")
+    assert kernel.value("gap(trainer.model, expected.model), loss - its_loss") == pytest.approx((0, 0), abs=1e-5)
+    if accumulation == 1:
+        assert kernel.value("trainer.train().training_loss / its_loss") == pytest.approx(1, abs=0.2)
+
+
 def test_evaluation_is_lowered_apart_and_does_not_repeat_the_training(kernel):
     kernel.ok(SETUP)
     kernel.ok("""

@@ -133,6 +133,13 @@ def test_batch_samplers_are_lowered_unless_their_batches_are_fixed(sampler, size
     assert any("cannot be lowered" in note for note in seen.texts("note")) == (size == 32)
 
 
+def test_a_sampler_of_one_batch_that_keeps_its_arguments_is_lowered():
+    loader = DataLoader(range(32), 32)
+    loader.batch_sampler.saved_arguments = (loader.sampler, 32, False)  # as Lightning leaves it
+    with attempt(SMALLER):
+        assert [len(batch) for batch in loader] == [8] * 4
+
+
 def test_fewer_workers_on_an_iterable_dataset_is_approximate():
     with attempt(NO_WORKERS) as seen:
         run("loader = DataLoader(ChainDataset([]), num_workers=2)")

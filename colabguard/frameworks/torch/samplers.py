@@ -44,7 +44,8 @@ def resize(sampler: Any, new: int) -> bool:
     old, batches = size(sampler), length(sampler)
     if old == new:
         return True
-    if old is None or any(_is_list_of_batches(value, old) for value in getattr(sampler, "__dict__", {}).values()):
+    held = () if type(sampler) is data.BatchSampler else getattr(sampler, "__dict__", {}).values()
+    if old is None or any(_is_list_of_batches(value, old) for value in held):
         return False
     holders = [sampler]
     while size(inner := getattr(holders[-1], "batch_sampler", None)) == old and len(holders) < 8:

@@ -44,6 +44,7 @@ class Splitter:
 
     def __init__(self, probe: Probe, part: int, phase: Phase) -> None:
         self.probe, self.part, self.phase = probe, part, phase
+        self.sets = {each.old for each in probe.plan.ceilings if each.kind == "split" and "eval" in each.phases}
         self.depth = 0  # above 0 inside a root model
         self.models = WeakIdKeyDictionary()
         self.direct = contextlib.ExitStack()
@@ -59,7 +60,7 @@ class Splitter:
         size = calls.batch_size(args, kwargs)
         if size <= self.part:
             return forward(*args, **kwargs)
-        if self.phase == "eval" and calls.phase(module) == "train":
+        if self.phase == "eval" and calls.phase(module) == "train" and size not in self.sets:
             return forward(*args, **kwargs)
         if module not in self.models:
             self.models[module] = Model(calls.knob(module, size, self.phase))

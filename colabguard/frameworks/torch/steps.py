@@ -15,6 +15,7 @@ from colabguard.frameworks.torch import calls, heap
 from colabguard.worker.probe import Gauge, Probe
 
 _STEPS, _EVAL_WITH_GRAD = int(Gauge.STEPS), int(Gauge.EVAL_WITH_GRAD)
+_POSITION, _LENGTH = int(Gauge.POSITION), int(Gauge.LENGTH)
 _CALLS = 2000  # root calls to look at before giving up; a transform or a loss counts 1
 _MODEL_CALL = 100  # what a model's call counts
 _LOOKS = 40  # how often a change between training and evaluation makes us look again
@@ -23,7 +24,7 @@ _ATTENTION = 16  # its projections and scores, in outputs of its width
 
 
 class Observer:
-    """Sees every module's call, which is too slow to leave on: it stops at the next optimizer step."""
+    """Sees every module's call, which is too slow to leave on: it rests from an optimizer step to a pass's end."""
 
     def __init__(self, probe: Probe) -> None:
         self.probe = probe
@@ -31,6 +32,8 @@ class Observer:
         self.modes = calls.Patch(probe, "train", self._train)
         self.inside = False  # a root module's call
         self.looks, self.budget = _LOOKS, _CALLS
+        self.stopped = self.stepped = False
+        self.first_size = 0  # the largest batch before the first step
         self.measured: set[int] = set()
         self.leaves: dict[int, float] = {}  # the weights of those yet to be entered in this forward pass
         self.total = self.entered = 0.0
@@ -38,9 +41,18 @@ class Observer:
         self.modes.on()
 
     def stop(self) -> None:
-        self.looks = 0
+        self.looks, self.stopped = 0, True
         self.calls.off()
         self.modes.off()
+
+    def after_step(self) -> None:
+        """Evaluation follows a pass over the data, with or without model.eval()."""
+        self.stepped, gauges = True, self.probe.gauges
+        if gauges[_POSITION] == gauges[_LENGTH] > 1 and not self.stopped:
+            self.budget = _CALLS
+            self.calls.on()
+        elif self.calls.active:
+            self.calls.off()
 
     def _train(self, original: Callable[..., Any], module: Module, *args: Any, **kwargs: Any) -> Any:
         __tracebackhide__ = True
@@ -81,9 +93,11 @@ class Observer:
         self.budget -= _MODEL_CALL
         learns = torch.is_grad_enabled() and calls.has_gradients(module)
         size, gauges = calls.batch_size(args, kwargs), self.probe.gauges
-        gauges[Gauge.DEPTH], gauges[Gauge.EVALUATING] = 0, size * (calls.phase(module) == "eval")
+        self.first_size = self.first_size if self.stepped else max(self.first_size, size)
+        outsize = 0 < 2 * self.first_size < size
+        gauges[Gauge.DEPTH], gauges[Gauge.EVALUATING] = 0, size * (outsize or calls.phase(module) == "eval")
         gauges[_EVAL_WITH_GRAD] = learns and not module.training
-        if not learns or id(module) in self.measured:
+        if not learns or outsize or id(module) in self.measured:
             return
         if size > 1:
             self.probe.limit(calls.knob(module, size, "train"))
@@ -152,8 +166,8 @@ def instrument(probe: Probe) -> None:
         gauges[_EVAL_WITH_GRAD] = 0  # those gradients were wanted
         if gauges[_STEPS] <= _MEASURED_STEPS and probe.plan.ceilings:
             gauges[Gauge.SPARE_RAM] = heap.spare()
-        if observer and observer.calls.active:
-            observer.calls.off()
+        if observer:
+            observer.after_step()
 
     probe.on_close(register_optimizer_step_pre_hook(before_step).remove)
     probe.on_close(register_optimizer_step_post_hook(after_step).remove)

@@ -3,13 +3,14 @@
 from __future__ import annotations
 
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any
 
 from colabguard.frameworks import _trainers
 from colabguard.frameworks import torch as pytorch
 from colabguard.frameworks._trainers import Division, Written
 from colabguard.frameworks.transformers.arguments import EVAL, TRAIN
+from colabguard.frameworks.transformers.losses import Shares, terms
 from colabguard.knobs.fitting import SINK_ONLY
 from colabguard.records import Change, Fidelity, Knob
 from colabguard.worker import sketch
@@ -19,7 +20,6 @@ if TYPE_CHECKING:
     from colabguard.worker.probe import Probe
 
 _ACCUMULATION = "gradient_accumulation_steps"
-_IGNORED_LABEL = -100
 
 
 @dataclass
@@ -27,6 +27,7 @@ class _Training:
     knob: Knob
     division: Division
     accumulation: str  # its name
+    shares: Shares = field(default_factory=Shares)
 
 
 class Sizes:
@@ -57,7 +58,8 @@ class Sizes:
         try:
             return original(trainer, *args, **kwargs)
         finally:
-            self._training.pop(id(trainer), None)
+            if (ended := self._training.pop(id(trainer), None)) and ended.shares.needed:
+                self._mend_for_later(trainer, name, ended.division)
 
     def count_steps(self, original: Callable[..., Any], trainer: Any, args: Any, loader: Any, *more: Any) -> Any:
         """The first sight of the training loader, before anything is computed from its length."""
@@ -80,9 +82,20 @@ class Sizes:
         if training := self._training.get(id(trainer)):
             self._probe.using((training.knob,))
         batches, counted = result = original(trainer, *args, **kwargs)
-        if training and training.division.lowers and counted is None and len(set(map(_weight, batches))) > 1:
+        if training and training.division.lowers and counted is None and len(set(map(terms, batches))) > 1:
             self._report(training, Fidelity.APPROXIMATE, "parts with fewer labels count as much as the others")
+        if training and training.division.lowers and counted is not None:
+            training.shares.begin_step(batches, training.division.steps / training.division.accumulation)
         return result
+
+    def part(self, original: Callable[..., Any], trainer: Any, *args: Any, **kwargs: Any) -> Any:
+        __tracebackhide__ = True
+        training = self._training.get(id(trainer))
+        averages = getattr(trainer, "loss_is_scaled_for_ga", None) is False
+        if not training or not training.shares.per_term or training.shares.needed is False or averages:
+            return original(trainer, *args, **kwargs)
+        with training.shares.applied_to(trainer):
+            return original(trainer, *args, **kwargs)
 
     def evaluation_loader(self, original: Callable[..., Any], trainer: Any, *args: Any, **kwargs: Any) -> Any:
         __tracebackhide__ = True
@@ -108,6 +121,19 @@ class Sizes:
             division.report(self._probe, knob, training.accumulation, division.judge(trainer.model))
         return training
 
+    def _mend_for_later(self, trainer: Any, name: str, division: Division) -> None:
+        """The arguments stay lowered in the notebook, where no guard will average the parts."""
+        if getattr(trainer, "compute_loss_func", None):
+            advice = "divide by it in compute_loss_func"
+        else:
+            advice = f"set {name}.model_accepts_loss_kwargs = False"
+            if division.accumulation == 1:
+                trainer.model_accepts_loss_kwargs = False
+        self._probe.note(
+            "This loss ignores num_items_in_batch, so the Trainer would add up the parts of a batch. The guard "
+            f"averaged them. If you accumulate without the guard, {advice}."
+        )
+
     def _check_last_batch(self, training: _Training, loader: Any) -> None:
         division, samples = training.division, sketch.length(loader.dataset) or 0
         drops = getattr(base(loader).batch_sampler, "drop_last", False)
@@ -125,7 +151,7 @@ def instrument(probe: Probe, module: Any) -> None:
     # train() goes last: a release that lacks one of the others is then left wholly to the DataLoader's hooks.
     hooks: dict[str, Any] = {"set_initial_training_values": sizes.count_steps, "get_batch_samples": sizes.next_step}
     hooks |= {"get_eval_dataloader": sizes.evaluation_loader, "get_test_dataloader": sizes.evaluation_loader}
-    for name, hook in {**hooks, "__init__": sizes.construct, "train": sizes.train}.items():
+    for name, hook in {**hooks, "training_step": sizes.part, "__init__": sizes.construct, "train": sizes.train}.items():
         probe.wrap(trainer, name, hook)
 
 
@@ -142,12 +168,3 @@ def batch_size(loader: Any) -> int | None:
 def _has_own_engine(trainer: Any) -> bool:
     """DeepSpeed takes the sizes into its own configuration when the Trainer is built."""
     return bool(getattr(trainer, "is_deepspeed_enabled", False))
-
-
-def _weight(batch: Any) -> int:
-    """How many terms a batch's loss is the mean of."""
-    values = dict(batch) if hasattr(batch, "keys") else {}
-    labels: Any = values.get("labels")
-    if sketch.is_a(labels, "torch", "Tensor"):
-        return int((labels != _IGNORED_LABEL).sum())
-    return next((len(each) for each in values.values() if sketch.is_array(each) and each.ndim), 0)
