@@ -14,6 +14,7 @@ import importlib.util
 import json
 import os
 import re
+import sys
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -138,6 +139,8 @@ def first_difference(*values):
 def test_guarded_equals_unguarded(case, kernel_for):
     if "= !" in TransformerManager().transform_cell(case.cell):
         pytest.skip("IPython 7 cannot read `x = !command` on Python 3.12 or later, guarded or not")
+    if case.name == "attribute_dicts_and_wrappers" and sys.version_info < (3, 11):
+        pytest.skip("Python 3.10 cannot pickle such a dict, and the cell runs in the kernel")
     kernel = kernel_for(case.family)
     # Guarded first: what the cell imports or starts is then new to the kernel.
     guarded = {method: play(kernel, case, method) for method in METHODS}

@@ -48,7 +48,9 @@ class Trial:
     def shrank_from(self, earlier: Trial) -> bool:
         """Did the smaller size make a difference?"""
         share = self.size / earlier.size if earlier.size else 1
-        asked_for_less = 0 < self.allocation <= min(1.5 * share, 0.8) * earlier.allocation
+        # The watchdog reads a mapping, which may be many allocations that merged, so it compares only with its like.
+        alike = self.evidence.verdict == earlier.evidence.verdict
+        asked_for_less = alike and 0 < self.allocation <= min(1.5 * share, 0.8) * earlier.allocation
         went_deeper = earlier.evidence.depth and not 0 < self.evidence.depth <= 1.2 * earlier.evidence.depth
         went_further = self.attempt.steps * self.size > 1.5 * earlier.attempt.steps * earlier.size
         needed_less = self.demand < 0.6 * earlier.demand and earlier.allocation > earlier.capacity

@@ -50,7 +50,8 @@ class Pace:
         unsaved = time.monotonic() - self._last
         if self._every is not None:
             return unsaved >= self._every
-        return unsaved >= least and (self._cost or self._estimate()) <= unsaved / 100 + allowance
+        # Well under 1%, since one checkpoint may cost more than the one before.
+        return unsaved >= least and (self._cost or self._estimate()) <= unsaved / 150 + allowance
 
     def run(self, save: Callable[[], object]) -> None:
         began = time.monotonic()
