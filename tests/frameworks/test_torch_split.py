@@ -126,6 +126,20 @@ def test_autocast():
     assert_split(compare(Net(), rows(), loss, atol=2e-4))  # each part's gradient is rounded to bfloat16
 
 
+def test_autocast_rounds_as_hand_written_accumulation_does():
+    def loss(model, x):
+        with torch.autocast("cpu"):
+            return model(x).float().square().sum()
+
+    model, batches = Net(), [torch.randn(20, 4) for _ in range(20)]
+    twin = copy.deepcopy(model)
+    with attempt(Ceiling("split", ("train",), 20, 5)) as seen:
+        train(model, batches, loss)
+    train(twin, batches, lambda model, x: sum(loss(model, part) for part in x.split(5)))
+    torch.testing.assert_close(model.state_dict(), twin.state_dict(), atol=1e-5, rtol=1e-4)
+    assert_split(seen)
+
+
 def test_nested_arguments_and_results():
     def body(self, batch, *, scale, names):
         out = self.b(self.a(batch["x"] @ batch["shared"])) * scale * torch.tensor(names)[:, None]
