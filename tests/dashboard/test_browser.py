@@ -95,8 +95,9 @@ def test_a_rescue_is_drawn_live_and_survives_saving(notebook, chromium, jupyter)
     assert cell.evaluate(size) == height
 
     notebook.page.set_viewport_size({"width": 600, "height": 2400})
-    for box in cell.locator(".cg").all():
-        assert box.evaluate("box => box.scrollWidth <= box.clientWidth && box.clientWidth < 600")
+    for box in cell.locator(".cg").element_handles():
+        notebook.page.wait_for_function("box => box.clientWidth < 600", arg=box)  # JupyterLab lays out a frame later
+        assert box.evaluate("box => box.scrollWidth <= box.clientWidth")
     notebook.page.set_viewport_size({"width": 1200, "height": 2400})
 
     # A copy is not trusted, so JupyterLab strips its scripts, style sheets and inline SVG, as GitHub does.
