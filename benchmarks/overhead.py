@@ -69,6 +69,12 @@ def seconds(kernel: Kernel, cell: str) -> float:
     return time.perf_counter() - began
 
 
+def cost(kernel: Kernel, cell: str) -> tuple[float, float]:
+    """Seconds on the clock, and processor seconds of the kernel without its children."""
+    before = sum(kernel.process.cpu_times()[:2])
+    return seconds(kernel, cell), sum(kernel.process.cpu_times()[:2]) - before
+
+
 def show(name: str, values: list[float], target: str) -> None:
     print(
         f"{name:44}{statistics.median(values):.3f} ({min(values):.3f}-{max(values):.3f})   target {target}", flush=True
@@ -93,16 +99,19 @@ def overhead() -> None:
         per_epoch = seconds(kernel, TRAIN.format(epochs=4)) / 4
         for length, start, rounds, target in (
             (10, "fork", 4, "1.05"),
-            (60, "fork", 2, "1.02"),
+            (60, "fork", 4, "1.02"),
             (10, "spawn", 1, "1.05"),
         ):
-            cell, ratios = TRAIN.format(epochs=round(length / per_epoch)), []
+            cell = TRAIN.format(epochs=round(length / per_epoch))
+            guarded, ratios, watching = f"%%guard --start {start}\n{cell}", [], []
             for number in range(rounds):
-                order = [cell, f"%%guard --start {start}\n{cell}"][:: 1 if number % 2 else -1]
-                times = {each: seconds(kernel, each) for each in order}
-                plain = times.pop(cell)
-                ratios.append(times.popitem()[1] / plain)
+                costs = {each: cost(kernel, each) for each in [cell, guarded][:: 1 if number % 2 else -1]}
+                wall, cpu = costs[guarded]
+                ratios.append(wall / costs[cell][0])
+                watching.append(100 * cpu / wall)
             show(f"{length} s of training by {start}, / unguarded", ratios, target)
+            # Training's own speed varies far more than the targets allow. The guard's work does not.
+            show("  the kernel meanwhile, % of a core", watching, "none")
 
 
 def checkpoints() -> None:
