@@ -3,11 +3,13 @@
 from __future__ import annotations
 
 import functools
+import inspect
 import os
 import re
 import sys
 from pathlib import Path
 from types import FrameType
+from typing import Any
 
 PACKAGE = os.path.dirname(os.path.abspath(__file__))
 _STANDARD_LIBRARY = os.path.dirname(os.__file__)
@@ -40,6 +42,19 @@ def users_frame() -> FrameType | None:
     while frame and not is_users(frame.f_code.co_filename):
         frame = frame.f_back
     return frame
+
+
+def local_variables(frame: FrameType) -> dict[str, Any]:
+    """A copy of `f_locals`, taken so that `del batch` still frees the batch afterwards."""
+    code, scope = frame.f_code, frame.f_locals
+    variables = dict(scope)
+    # Before Python 3.13, reading f_locals leaves a snapshot on a function's frame. It is emptied, unless the
+    # function holds it as locals(), or a debugger would write the emptiness back.
+    is_snapshot = type(scope) is dict and code.co_flags & inspect.CO_OPTIMIZED
+    if is_snapshot and sys.getrefcount(scope) <= 3 and not (sys.gettrace() or sys.getprofile()):
+        for name in (*code.co_varnames, *code.co_cellvars, *code.co_freevars):
+            scope.pop(name, None)
+    return variables
 
 
 def describe(filename: str, line: int | None = None) -> str:

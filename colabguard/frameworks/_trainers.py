@@ -12,6 +12,7 @@ from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
 
 from colabguard import places
+from colabguard.knobs import sinks
 from colabguard.knobs.fitting import SINK_ONLY
 from colabguard.records import Change, Fidelity, Knob, Origin, Phase, Plan
 from colabguard.worker import sketch
@@ -108,12 +109,7 @@ def batch_knob(probe: Probe, phase: Phase, value: int, name: str, place: str) ->
 
 def named(obj: object, default: str) -> tuple[str, str]:
     """What the user's code calls an object, and the place of the call that is running."""
-    frame = places.users_frame()
-    if frame is None:
-        return default, ""
-    scopes = (frame.f_locals, frame.f_globals)
-    names = (name for scope in scopes for name, value in list(scope.items()) if value is obj and name[0] != "_")
-    return next(names, default), places.describe(frame.f_code.co_filename, frame.f_lineno)
+    return sinks.name_of(obj, default), sinks.here()
 
 
 def records_of(objects: Iterable[Any]) -> list[dict[str, Any]]:

@@ -39,7 +39,7 @@ def here() -> str:
 def name_of(obj: object, default: str) -> str:
     """What the user's code that is running calls an object."""
     frame = places.users_frame()
-    scopes = (frame.f_locals, frame.f_globals) if frame else ()
+    scopes = (places.local_variables(frame), frame.f_globals) if frame else ()
     names = (name for scope in scopes for name, value in list(scope.items()) if value is obj and name[:1] != "_")
     return next(names, default)
 

@@ -11,22 +11,33 @@ from typing import Any
 from colabguard import places
 
 _CONTAINERS = (list, dict, set, deque)
-_before: dict[str, tuple[int, int]] = {}
+_before: dict[str, int] = {}
 
 
 def growing(frame: FrameType | None) -> list[str]:
     """The names that hold more than at the last call, by the bytes that they probably added."""
-    now = {name: extent for name, value in _variables(frame) if (extent := _extent(value))}
-    grown = {name: (count - _before[name][0]) * weight for name, (count, weight) in now.items() if name in _before}
+    if _locking_a_module(frame):
+        return []
+    values = dict(_variables(frame))
+    now = {name: count for name, value in values.items() if (count := _count(value))}
+    added = {name: count - _before.get(name, count) for name, count in now.items()}
+    grown = {name: count * _weight_of_one(values[name]) for name, count in added.items() if count > 0}
     _before.update(now)
     most = max(grown.values(), default=0)
     return [name for name in sorted(grown, key=grown.__getitem__, reverse=True) if grown[name] > most / 20 > 0][:3]
 
 
+def _locking_a_module(frame: FrameType | None) -> bool:
+    """Before Python 3.12, an import made meanwhile fails the outer one, and an object's property may import."""
+    while frame and (frame.f_code.co_filename, frame.f_code.co_name) != ("<frozen importlib._bootstrap>", "acquire"):
+        frame = frame.f_back
+    return frame is not None
+
+
 def _variables(frame: FrameType | None) -> Iterator[tuple[str, Any]]:
     while frame:
         if places.is_users(frame.f_code.co_filename):
-            for name, value in {**frame.f_globals, **frame.f_locals}.items():
+            for name, value in {**frame.f_globals, **places.local_variables(frame)}.items():
                 if name.startswith("_") or name in ("In", "Out") or issubclass(type(value), type | ModuleType):
                     continue
                 yield name, value
@@ -38,17 +49,22 @@ def _variables(frame: FrameType | None) -> Iterator[tuple[str, Any]]:
         frame = frame.f_back
 
 
-def _extent(value: Any) -> tuple[int, int] | None:
-    """How many things it holds, and about what one weighs."""
-    if type(value) in _CONTAINERS and value:
-        items = value.values() if type(value) is dict else value
-        return len(value), _weight(next(iter(items) if type(value) is set else reversed(items)))
-    if _has_graph(value):  # `total += loss` keeps every step's graph
-        node, depth = value.grad_fn, 0
-        while node is not None and depth < 100_000:
-            node, depth = next((each for each, _ in node.next_functions if each is not None), None), depth + 1
-        return depth, 10**6
-    return None
+def _count(value: Any) -> int:
+    """How many things it holds."""
+    if type(value) in _CONTAINERS:
+        return len(value)
+    # `total += loss` keeps every step's graph.
+    node, depth = value.grad_fn if _has_graph(value) else None, 0
+    while node is not None and depth < 100_000:
+        node, depth = next((each for each, _ in node.next_functions if each is not None), None), depth + 1
+    return depth
+
+
+def _weight_of_one(value: Any) -> int:
+    if type(value) not in _CONTAINERS:
+        return 10**6
+    items = value.values() if type(value) is dict else value
+    return _weight(next(iter(items) if type(value) is set else reversed(items)))
 
 
 def _weight(item: Any, depth: int = 2) -> int:

@@ -12,6 +12,7 @@ from dataclasses import dataclass
 from types import FrameType
 from typing import Any
 
+from colabguard import places
 from colabguard.worker import sketch
 from colabguard.worker.restorable import is_keras, kind_of
 from colabguard.worker.sketch import is_a
@@ -130,7 +131,7 @@ class Keeper:
         return self._objects[value.position] if type(value) is _Ref else value
 
     def _variables(self) -> dict[str, Any]:
-        variables = dict(self._frame.f_locals)
+        variables = places.local_variables(self._frame)
         hidden = _NOTEBOOKS_OWN if "get_ipython" in variables else ()
         return {name: value for name, value in variables.items() if name[0] not in "_." and name not in hidden}
 
@@ -150,6 +151,7 @@ def _assign(frame: FrameType, values: dict[str, Any]) -> None:
     frame.f_locals.update(values)
     if sys.version_info < (3, 13):  # until then, a function's f_locals is a copy
         ctypes.pythonapi.PyFrame_LocalsToFast(ctypes.py_object(frame), ctypes.c_int(0))
+        places.local_variables(frame)  # which lets go of that copy
 
 
 def _context(frame: FrameType, variables: dict[str, Any]) -> Any:

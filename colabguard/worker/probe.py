@@ -10,6 +10,7 @@ Reports go to files in the attempt's folder, so they need no connection and outl
 
 from __future__ import annotations
 
+import atexit
 import contextlib
 import dataclasses
 import faulthandler
@@ -26,6 +27,7 @@ from types import FrameType, ModuleType
 from typing import Any
 
 from colabguard.records import Change, Error, Fidelity, Frame, Knob, Plan
+from colabguard.worker import growth
 from colabguard.worker.imports import ImportWatcher
 
 ENVIRONMENT = "COLABGUARD_ATTEMPT"  # names the attempt's folder
@@ -132,11 +134,12 @@ class Probe:
         with contextlib.suppress(ValueError):  # off the main thread
             signal.signal(GROWTH_SIGNAL, self.report_growth)
             signal.siginterrupt(GROWTH_SIGNAL, False)
+            # Python drops its handlers as it exits, and a question already on its way would then be fatal.
+            atexit.register(signal.signal, GROWTH_SIGNAL, signal.SIG_IGN)
 
     def report_growth(self, _: object, frame: FrameType | None) -> None:
-        with contextlib.suppress(Exception):  # this runs in the middle of the user's code
-            from colabguard.worker import growth
-
+        """Runs between any two instructions of the user's code, so it must not import, block or raise."""
+        with contextlib.suppress(Exception):
             if names := growth.growing(frame):
                 self.emit("growing", names=names)
 
