@@ -18,10 +18,13 @@ def growing(frame: FrameType | None) -> list[str]:
     """The names that hold more than at the last call, by the bytes that they probably added."""
     if _locking_a_module(frame):
         return []
-    values = dict(_variables(frame))
-    now = {name: count for name, value in values.items() if (count := _count(value))}
-    added = {name: count - _before.get(name, count) for name, count in now.items()}
-    grown = {name: count * _weight_of_one(values[name]) for name, count in added.items() if count > 0}
+    now: dict[str, int] = {}
+    grown: dict[str, int] = {}
+    for name, value in _variables(frame):
+        if name not in now and (count := _count(value)):
+            now[name] = count
+            if (added := count - _before.get(name, count)) > 0:
+                grown[name] = added * _weight_of_one(value)
     _before.update(now)
     most = max(grown.values(), default=0)
     return [name for name in sorted(grown, key=grown.__getitem__, reverse=True) if grown[name] > most / 20 > 0][:3]
@@ -34,19 +37,28 @@ def _locking_a_module(frame: FrameType | None) -> bool:
     return frame is not None
 
 
-def _variables(frame: FrameType | None) -> Iterator[tuple[str, Any]]:
+def _scopes(frame: FrameType | None) -> list[dict[str, Any]]:
+    """Of the user's code on the stack: the functions', from the innermost, and then their modules'."""
+    functions, modules = [], {}
     while frame:
         if places.is_users(frame.f_code.co_filename):
-            for name, value in {**frame.f_globals, **places.local_variables(frame)}.items():
-                if name.startswith("_") or name in ("In", "Out") or issubclass(type(value), type | ModuleType):
-                    continue
-                yield name, value
-                if type(value) is dict and len(value) < 50:
-                    yield from ((f"{name}[{key!r}]", each) for key, each in list(value.items()) if type(key) is str)
-                elif type(value).__dictoffset__:
-                    attributes = list(object.__getattribute__(value, "__dict__").items())[:100]
-                    yield from ((f"{name}.{key}", each) for key, each in attributes)
+            functions.append(places.local_variables(frame) if frame.f_code.co_name != "<module>" else {})
+            modules[id(frame.f_globals)] = frame.f_globals
         frame = frame.f_back
+    return [*functions, *map(dict, modules.values())]
+
+
+def _variables(frame: FrameType | None) -> Iterator[tuple[str, Any]]:
+    for scope in _scopes(frame):
+        for name, value in scope.items():
+            if name.startswith("_") or name in ("In", "Out") or issubclass(type(value), type | ModuleType):
+                continue
+            yield name, value
+            if type(value) is dict and len(value) < 50:
+                yield from ((f"{name}[{key!r}]", each) for key, each in list(value.items()) if type(key) is str)
+            elif type(value).__dictoffset__:
+                attributes = list(object.__getattribute__(value, "__dict__").items())[:100]
+                yield from ((f"{name}.{key}", each) for key, each in attributes)
 
 
 def _count(value: Any) -> int:

@@ -1,11 +1,12 @@
 import copy
 import io
+import signal
 import subprocess
 import sys
 
 import pytest
 import torch
-from frameworks.torch_attempt import attempt
+from frameworks.torch_attempt import attempt, cell
 from torch import nn
 
 from colabguard.frameworks.torch import heap
@@ -139,6 +140,34 @@ def test_torch_compile_sees_the_same_graphs(how):
     with attempt() as seen:
         list(guarded)
     assert found == expected != [] and seen.gauges[Gauge.STEPS] == 2
+
+
+@pytest.mark.filterwarnings("ignore:Dynamo does not know how to trace")
+def test_torch_compile_does_not_trace_the_search_for_a_leak():
+    source = """if True:
+        @torch.compile(backend="eager")
+        def step(x):
+            x = x * 2
+            signal.raise_signal(signal.SIGUSR1)
+            return x.sum()
+        for _ in range(3):
+            losses.append(step(torch.ones(2, requires_grad=True)))
+    """
+
+    def frames_traced(handler):
+        torch.compiler.reset()
+        torch._dynamo.utils.counters.clear()
+        previous = signal.signal(signal.SIGUSR1, handler)
+        try:
+            cell(source, torch=torch, signal=signal, losses=[], __name__="__main__")
+        finally:
+            signal.signal(signal.SIGUSR1, previous)
+        return torch._dynamo.utils.counters["frames"]["total"]
+
+    expected = frames_traced(signal.SIG_IGN)
+    with attempt() as seen:
+        assert frames_traced(seen.probe.report_growth) == expected > 0
+    assert "losses" in seen.events("growing")[-1]["names"]
 
 
 def test_the_hooks_import_no_more_of_torch():

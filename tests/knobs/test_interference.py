@@ -147,6 +147,7 @@ def test_a_growing_variable_of_a_function_is_named(script):
             for _ in range(2):
                 outputs.append(bytes(1000))
                 ask()
+        outputs = ["the module's own"]
         train()
         """
     )

@@ -72,8 +72,14 @@ def before_compiling(probe: Probe, callback: Callable[[], None]) -> None:
 
 
 def never_compile(dynamo: ModuleType, *functions: Callable[..., Any]) -> None:
+    """Keep torch.compile out of these and, where this PyTorch can, of all that they call."""
+    frames = dynamo.eval_frame
     for function in functions:
-        dynamo.eval_frame.skip_code(function.__code__)
+        if hasattr(frames, "FrameExecStrategy"):
+            skip = frames.FrameAction.SKIP
+            frames.set_code_exec_strategy(function.__code__, frames.FrameExecStrategy(skip, skip))
+        else:
+            frames.skip_code(function.__code__)
 
 
 def is_compiled(module: Module) -> bool:

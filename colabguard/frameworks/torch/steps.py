@@ -171,6 +171,7 @@ def instrument(probe: Probe) -> None:
 
     probe.on_close(register_optimizer_step_pre_hook(before_step).remove)
     probe.on_close(register_optimizer_step_post_hook(after_step).remove)
-    probe.when_imported("torch._dynamo", lambda dynamo: calls.never_compile(dynamo, before_step, after_step))
+    ours = (before_step, after_step, probe.report_growth)  # a signal's handler can run inside a compiled function
+    probe.when_imported("torch._dynamo", lambda dynamo: calls.never_compile(dynamo, *ours))
     if observer:
         calls.before_compiling(probe, observer.stop)
