@@ -191,12 +191,10 @@ twin, optimizer = copy.deepcopy(model), torch.optim.SGD(model.parameters(), 0.1)
 
 
 def test_a_deep_model_far_over_the_limit_lands_near_what_fits(notebook):
-    notebook.ok(DEEP + "some = TensorDataset(*data[:40])")
-    notebook.guard("train(model, optimizer, DataLoader(some, 40), 0)")
-    need = notebook.last_run()["attempts"][0]["peak_ram"]
-    notebook.ok("loader = DataLoader(TensorDataset(*data[:400]), 400)")
-    notebook.guard("sizes = train(model, optimizer, loader, 0)", f"--ram-limit {need}")
+    notebook.ok(DEEP + "loader = DataLoader(TensorDataset(*data[:400]), 400)")
+    notebook.guard("sizes = train(model, optimizer, loader, 0)", "--ram-limit 300MB")
     assert notebook.causes()[0] == "host_oom"
+    # A sample takes about 12 MB once the heap has fragmented, so some 25 fit.
     assert 12 <= notebook.value("sizes[0]") <= 60
 
 
