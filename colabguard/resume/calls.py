@@ -25,7 +25,7 @@ from colabguard.probe import Probe
 from colabguard.records import events
 from colabguard.resume import options, store
 from colabguard.resume.identity import Identity, differing, name_of_call
-from colabguard.state import archive, settings
+from colabguard.state import archive, settings, stored_names
 from colabguard.state.memory import Span
 from colabguard.state.pickling import Pickler, Spans
 from colabguard.state.unpickling import unpickler
@@ -139,4 +139,4 @@ def _refer(obj: Any, spans: Spans, namespace: dict[str, Any]) -> Any:
         return spans.refer(obj)
     if issubclass(type(obj), type) and obj.__module__ == "__main__" and namespace.get(obj.__name__) is obj:
         return "class " + getattr(obj, "__name__", "")  # by value it would come back as a second class
-    return _MAIN if obj is namespace else None
+    return _MAIN if obj is namespace else stored_names.refer(obj)

@@ -5,22 +5,14 @@ from __future__ import annotations
 from colabguard.records import codec, released
 from colabguard.state.archive import Archive, Damaged
 
-FORMAT = 2
-# What its pickles name: the parts of a checkpoint, and whatever of ours a variable held.
-_MOVED = {
-    "colabguard.worker.loops": "colabguard.resume.replay",
-    "colabguard.worker.keeping": "colabguard.resume.loop_state",
-    "colabguard.worker.resuming": "colabguard.resume.resumable",
-    "colabguard.errors": "colabguard.records.errors",
-}
+FORMAT = 3
 
 
 def upgraded(checkpoint: Archive) -> Archive:
     meta = checkpoint.meta
-    if meta.get("format", FORMAT) != FORMAT or "serial" not in meta:
+    if meta.get("format", 1) not in (1, 2, FORMAT) or "serial" not in meta:
         raise Damaged("another release of ColabGuard wrote it")
     if "format" not in meta:
-        checkpoint.moved = _MOVED
         if "slots" in meta:  # a call's
             meta |= {name.replace(" ", "_"): value for name, value in meta.pop("meta").items()}
             aspects = {name: meta[name] for name in ("data", "layout", "outline") if name in meta}

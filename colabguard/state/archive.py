@@ -94,7 +94,6 @@ class Archive:
 
     def __init__(self, source: Path | io.BytesIO, *, mapped: bool = False) -> None:
         self.path = source if isinstance(source, Path) else Path(os.devnull)
-        self.moved: dict[str, str] = {}  # the modules that its pickle names, and what they are called now
         self._file = open(source, "rb") if isinstance(source, Path) else source  # noqa: SIM115
         self.close = weakref.finalize(self, self._file.close)
         self._mapped = mapped

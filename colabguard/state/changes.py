@@ -13,7 +13,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import IO, Any
 
-from colabguard.state import adapters, archive, bulk, natives, patchers, registry, scopes, settings
+from colabguard.state import adapters, archive, bulk, natives, patchers, registry, scopes, settings, stored_names
 from colabguard.state.baseline import Baseline
 from colabguard.state.inputs import Home, Inputs
 from colabguard.state.memory import Existing, Span
@@ -83,8 +83,9 @@ def _dump(
     spans = Spans()
 
     def refer(obj: Any) -> Any:
-        known = baseline.refer(obj)
-        return spans.refer(obj) if known is None and issubclass(type(obj), Span) else known
+        if (known := baseline.refer(obj)) is not None:
+            return known
+        return spans.refer(obj) if issubclass(type(obj), Span) else stored_names.refer(obj)
 
     pickler = Pickler(payload, baseline.home.namespace, refer, flat=flat, tidy=True)
     for number, entry in enumerate(entries):

@@ -6,6 +6,7 @@ import pickle
 from collections.abc import Callable
 from typing import Any
 
+from colabguard.state import stored_names
 from colabguard.state.archive import Archive
 from colabguard.state.pickling import Lost
 
@@ -22,10 +23,13 @@ class _Resolving:
     resolve: Callable[[Any], Any]
 
     def persistent_load(self, pid: Any) -> Any:
-        return self.archive.bytes_of(pid[1]) if type(pid) is tuple and pid[0] == "span" else self.resolve(pid)
+        kind = pid[0] if type(pid) is tuple else None
+        if kind == "ours":
+            return stored_names.find(pid[1])
+        return self.archive.bytes_of(pid[1]) if kind == "span" else self.resolve(pid)
 
     def find_class(self, module: str, name: str) -> Any:
-        return super().find_class(self.archive.moved.get(module, module), name)  # type: ignore[misc]
+        return stored_names.find_global(module, name) or super().find_class(module, name)  # type: ignore[misc]
 
 
 class _Reader(_Resolving, pickle.Unpickler):
@@ -56,5 +60,6 @@ class _Forgiving(_Resolving, pickle._Unpickler):
         pickle.NEWOBJ[0]: _forgive(pickle.NEWOBJ, 2, True),
         pickle.NEWOBJ_EX[0]: _forgive(pickle.NEWOBJ_EX, 3, True),
         pickle.STACK_GLOBAL[0]: _forgive(pickle.STACK_GLOBAL, 2, True),
+        pickle.BINPERSID[0]: _forgive(pickle.BINPERSID, 1, True),
         pickle.BUILD[0]: _forgive(pickle.BUILD, 1, False),
     }
