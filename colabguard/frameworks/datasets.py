@@ -14,6 +14,14 @@ def adapt(adapters: Adapters) -> None:
     adapters.setting("datasets:caching", datasets.is_caching_enabled, _put_caching)
     adapters.setting("datasets:bars", datasets.are_progress_bars_disabled, _put_bars)
     adapters.shapes[datasets.Dataset] = lambda rows: (rows.shape, tuple(rows.column_names))
+    adapters.contents[datasets.Dataset] = lambda rows: (rows._data.table, rows._indices and rows._indices.table)
+    adapters.contents[datasets.IterableDataset] = lambda rows: (rows._ex_iterable,)
+    adapters.contents["datasets.iterable_dataset._BaseExamplesIterable"] = _stage_contents
+
+
+def _stage_contents(stage: Any) -> list[Any]:
+    """Without how far it has been read."""
+    return [value for name, value in sorted(vars(stage).items()) if name != "_state_dict"]
 
 
 def fit_object(obj: object, name: str, probe: Probe) -> bool:

@@ -7,7 +7,7 @@ import importlib
 import sys
 from typing import Any
 
-from colabguard.state.adapters import FROZEN, Adapters
+from colabguard.state.adapters import FROZEN, Adapters, blocks
 
 _BEFORE_START = ("jax_platforms", "jax_platform_name", "jax_num_cpu_devices")
 
@@ -49,6 +49,7 @@ def adapt(adapters: Adapters) -> None:
     reducers[jax.numpy.ufunc] = _reduce_ufunc
     for cls in (array, jax.Array, jax.core.Tracer, jax.Device, jitted, jax.numpy.ufunc, jax.sharding.Sharding):
         adapters.patchers[cls] = FROZEN
+    adapters.contents[array] = lambda each: (block.__array__() for block in blocks(each))
     adapters.shapes[array] = lambda each: (each.shape, str(each.dtype))
     adapters.registrations.append(_pytree_registration)
     adapters.setting("jax:flags", _flags, _put_flags)

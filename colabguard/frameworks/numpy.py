@@ -2,14 +2,16 @@
 
 from __future__ import annotations
 
+import itertools
 import math
 import mmap
 import os
+from collections.abc import Iterable, Iterator
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from colabguard.state.adapters import FROZEN, Adapters, Patcher, Restorer, Unmovable
+from colabguard.state.adapters import FROZEN, Adapters, Patcher, Restorer, Unchanging, Unmovable, blocks
 
 if TYPE_CHECKING:
     from colabguard.state.memory import Bytes, Span
@@ -25,6 +27,11 @@ def adapt(adapters: Adapters) -> None:
     adapters.spans[np.ndarray] = _span
     adapters.patchers[np.ndarray] = Patcher(_capture, _apply, shallow=True)
     adapters.patchers[np.dtype] = adapters.patchers[np.generic] = adapters.patchers[np.ufunc] = FROZEN
+    adapters.contents[np.ndarray] = _contents
+    adapters.contents[np.generic] = lambda scalar: (scalar.dtype.str, scalar.tobytes())
+    adapters.contents[np.dtype] = lambda dtype: (str(dtype),)
+    # Pixels are in no attribute. A picture from a file goes by its name, since reading it would keep them in memory.
+    adapters.contents["PIL.Image.Image"] = lambda picture: (getattr(picture, "filename", "") or np.asarray(picture),)
     adapters.shapes[np.ndarray] = lambda array: (array.shape, str(array.dtype))
     adapters.restorers[np.ndarray] = Restorer(_raw, _put_raw, _layout, lambda array: array.nbytes)
     adapters.restorers[np.random.RandomState] = Restorer(lambda rng: rng.get_state(), lambda rng, to: rng.set_state(to))
@@ -42,6 +49,20 @@ def _random_state() -> Any:
 
 def _put_random_state(state: Any) -> None:
     np.random.set_state(state)
+
+
+def _contents(array: Any) -> Iterable[Any]:
+    plain = np.ndarray.view(array, np.ndarray)
+    layout = plain.shape, plain.dtype.str, plain.dtype.names, getattr(array, "_mask", None)
+    if (whole := _file_behind(array)) is not None and whole.mode == "r":
+        return *layout, Unchanging(lambda: _elements(plain), plain.nbytes)
+    return itertools.chain(layout, _elements(plain))
+
+
+def _elements(array: Any) -> Iterator[Any]:
+    for block in blocks(array):
+        flat = np.ascontiguousarray(block).reshape(-1)
+        yield flat.tolist() if flat.dtype.hasobject else flat.view(np.uint8).data
 
 
 def _raw(array: Any) -> Any:

@@ -5,11 +5,13 @@ from __future__ import annotations
 import contextlib
 import inspect
 import warnings
+from collections.abc import Iterator
 from typing import Any
 
+import numpy as np
 import pandas as pd
 
-from colabguard.state.adapters import FROZEN, Adapters
+from colabguard.state.adapters import FROZEN, Adapters, blocks
 
 
 def adapt(adapters: Adapters) -> None:
@@ -24,9 +26,30 @@ def adapt(adapters: Adapters) -> None:
     # A copy of the axes: the kernel's list is patched only after the new manager has been checked against it.
     adapters.reducers[BlockManager] = lambda manager: (BlockManager, (manager.blocks, list(manager.axes), False))
     adapters.reducers[SingleBlockManager] = lambda manager: (SingleBlockManager, (manager.blocks[0], manager.axes[0]))
+    adapters.contents[pd.DataFrame] = _frame_contents
+    adapters.contents[pd.Series] = lambda series: (series.index, series.array)
+    adapters.contents[pd.Index] = lambda index: (index.array,)
+    adapters.contents[pd.MultiIndex] = lambda index: (*index.levels, *index.codes)
+    adapters.contents[pd.RangeIndex] = lambda index: (index.start, index.stop, index.step)
+    adapters.contents[pd.api.extensions.ExtensionArray] = _column_contents
     adapters.shapes[pd.DataFrame] = adapters.shapes[pd.Series] = lambda frame: frame.shape
     adapters.setting("pandas:options", _options, _put_options)
     adapters.setting("pandas:progress_apply", _progress_apply, _put_progress_apply)
+
+
+def _frame_contents(frame: Any) -> Iterator[Any]:
+    yield from (frame.index, frame.columns)
+    yield from (frame.iloc[:, at].array for at in range(frame.shape[1]))
+
+
+def _column_contents(column: Any) -> Iterator[Any]:
+    yield str(column.dtype)
+    if isinstance(column, pd.Categorical):
+        yield from (column.categories, column.codes)
+    elif (backing := getattr(column, "_pa_array", getattr(column, "_ndarray", None))) is not None:
+        yield backing
+    else:
+        yield from map(np.asarray, blocks(column))
 
 
 def _references(cls: Any, shared: bool) -> Any:

@@ -1,6 +1,6 @@
 """Checkpoints of one call that trains: a framework's fit() or train(), or a resumable loop.
 
-call = Call(probe, "model.fit()", {"setup": digest(model_and_settings)}, bytes_of_state)
+call = Call(probe, "model.fit()", {"setup": Aspect(model_and_settings)}, bytes_of_state)
 if saved := call.load():
     restore(saved)
     call.resumed("epoch 3 of model.fit()")
@@ -24,7 +24,8 @@ from typing import Any
 from colabguard.probe import Probe
 from colabguard.records import events
 from colabguard.resume import options, store
-from colabguard.resume.identity import Identity, differing, name_of_call
+from colabguard.resume.aspects import Aspect
+from colabguard.resume.identity import name_of_call
 from colabguard.state import archive, settings, stored_names
 from colabguard.state.memory import Span
 from colabguard.state.pickling import Pickler, Spans
@@ -46,22 +47,27 @@ class Call:
     `what` names it in notes. `size` is roughly its state's, in bytes. It goes on only from where all `ranks` saved.
     """
 
-    def __init__(self, probe: Probe, what: str, identity: Identity, size: int, ranks: int = 1) -> None:
+    def __init__(self, probe: Probe, what: str, identity: dict[str, Aspect], size: int, ranks: int = 1) -> None:
         self._probe, self.what, self.identity = probe, what, identity
         self.rank = int(os.environ.get("RANK") or os.environ.get("LOCAL_RANK") or 0)
         self.name = name_of_call(probe, what, self.rank)
         self._folder = Path(probe.plan.checkpoint_dir or probe.folder)
         self._store = self._store_of(self.rank)
-        self._pace = store.Pace(probe.plan.checkpoint_every, lambda: 0.01 + size / store.WRITE_SPEED)
+        self._pace = store.Pace(probe.plan.checkpoint_every, lambda: self._estimate(size))
         self.found = self._newest(ranks)
 
     def load(self, misfit: Callable[[State], str | None] = lambda _: None) -> State | None:
         """All that save() was given, and the "random" states. `misfit` says why that is of no use, if it is not."""
+        meta = self.found.meta if self.found else {}
+        changed = [
+            name for name, each in self.identity.items() if meta and not each.matches(meta["identity"].get(name))
+        ]
+        for aspect in self.identity.values():
+            aspect.let_go()
         if not self.found:
             return None
-        meta = self.found.meta
         try:
-            if changed := differing(self.identity, meta["identity"]):
+            if changed:
                 why: str | None = _ASPECTS[changed[0]]
             elif not (why := options.contradiction(meta, self._probe.plan)):
                 why = misfit(saved := meta | unpickler(self.found, _notebooks).load())
@@ -92,9 +98,10 @@ class Call:
             pickler.dump({"random": settings.read(only_random=True), **state()})
             if pickler.problems:
                 raise pickle.PicklingError(f"its state holds {pickler.problems[0]}")
-            meta |= {**notes, **options.meta_of(self._probe), "identity": self.identity}
+            meta |= {**notes, **options.meta_of(self._probe), "identity": identity}
             return archive.write(path, payload, spans.all, meta, present)
 
+        identity = {name: aspect.digest for name, aspect in self.identity.items()}  # a cost that does not recur
         with self._pace.saving():
             if not self._store.current:  # what an abandoned start left is no part of this one
                 self._store.drop_others()
@@ -109,6 +116,10 @@ class Call:
         for path in self._folder.glob(f"{self.name}+*-{self.rank}.[ab]"):
             store.remove(path)
 
+    def _estimate(self, size: int) -> float:
+        unread = sum(aspect.unread_bytes() for aspect in self.identity.values())
+        return 0.01 + (size + unread / 10) / store.WRITE_SPEED
+
     def _store_of(self, rank: int) -> store.Store:
         return store.Store(self._folder, self._probe.note, f"{self.name}-{rank}.{{}}")
 
@@ -117,7 +128,7 @@ class Call:
         theirs = [{each.meta["done"] for each in other.whole()} for other in others]
         why = None
         for found in self._store.whole():
-            if found.meta["identity"]["setup"] != self.identity["setup"]:
+            if not self.identity["setup"].matches(found.meta["identity"]["setup"]):
                 why = _ASPECTS["setup"]
             elif all(found.meta["done"] in each for each in theirs):
                 return found

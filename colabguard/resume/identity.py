@@ -7,7 +7,7 @@ digest for each of a cell's inputs, or for each aspect of a call. It leaves out 
 from __future__ import annotations
 
 import contextlib
-import functools
+import copy
 import itertools
 import os
 import sys
@@ -20,27 +20,22 @@ import xxhash
 
 from colabguard.probe import Gauge, Probe
 from colabguard.records import events
+from colabguard.resume import released
 from colabguard.resume.signatures import digest
 from colabguard.sizing.names import kind_of
 from colabguard.state import changes, scopes
 from colabguard.state.baseline import Baseline
 from colabguard.state.memory import CHUNK
-from colabguard.state.pickling import ATOMS
 from colabguard.system import places
 
-Identity = dict[str, Any]
 ENCLOSING = "COLABGUARD_LOOP"  # the iteration of the resumable loop that is running, which its scripts inherit
-
-
-def differing(now: Identity, then: Identity) -> list[str]:
-    return [name for name in {**now, **then} if now.get(name) != then.get(name)]
 
 
 class CellIdentity:
     """Digests of each input as it was before the cell."""
 
     def __init__(self, baseline: Baseline) -> None:
-        self._inputs = baseline.inputs
+        self._baseline, self._inputs = baseline, baseline.inputs
         self._objects = baseline.fingerprints()
         # Pickling also lists the functions of ours that rebuild an object, and another release may have rewritten them.
         functions = ((at, obj) for at, obj in enumerate(baseline.table) if type(obj) is types.FunctionType)
@@ -48,12 +43,7 @@ class CellIdentity:
             (at, -1) for at, function in functions if function.__code__.co_filename.startswith(places.PACKAGE)
         }
         self._hashes = {region.anchor: region.hashes or region.span.hashes() for region in baseline.regions}
-        self._values = {
-            key: baseline.digest(baseline.variables.get(key))
-            if type(baseline.variables.get(key)) not in ATOMS
-            else xxhash.xxh3_64_intdigest(repr(baseline.variables.get(key)).encode(errors="replace"))
-            for key in self._inputs.ends
-        }
+        self._values = {key: baseline.digest(baseline.variables.get(key)) for key in self._inputs.ends}
 
     def meta(self, entries: list[changes.Entry]) -> dict[str, Any]:
         """For the index of a checkpoint that holds these changes."""
@@ -63,12 +53,20 @@ class CellIdentity:
 
     def compare(self, meta: dict[str, Any]) -> tuple[list[str], list[str]]:
         """The inputs that rule a checkpoint out, and those that differ only in what it overwrites."""
-        without = functools.partial(self._without, with_ours="format" not in meta)
-        return differing(without(meta["overwritten"]), meta["identity"]), differing(without(()), meta["whole inputs"])
+        now = self if meta.get("format") == released.FORMAT else self._as_released(meta.get("format", 1))
+        others = _differing(now._without(meta["overwritten"]), meta["identity"])
+        return others, _differing(now._without(()), meta["whole inputs"])
 
-    def _without(self, overwritten: Iterable[list[int]], *, with_ours: bool = False) -> Identity:
+    def _as_released(self, format: int) -> CellIdentity:
+        then, baseline = copy.copy(self), self._baseline
+        then._objects = [released.of_object(baseline, position) for position in range(len(baseline.table))]
+        then._values = {key: released.of_input(baseline, baseline.variables.get(key)) for key in self._values}
+        then._ours = set() if format == 1 else self._ours
+        return then
+
+    def _without(self, overwritten: Iterable[list[int]]) -> dict[str, int]:
         """Leaves out what a checkpoint overwrites: unseeded weights differ in every kernel, and do not matter."""
-        skip = {tuple(each) for each in overwritten} | (set() if with_ours else self._ours)
+        skip = {tuple(each) for each in overwritten} | self._ours
         digests = {}
         for key, positions in self._inputs.by_variable():
             if key[0] != scopes.LOGGERS:
@@ -79,6 +77,10 @@ class CellIdentity:
                     parts += [value for chunk, value in hashes if (position, chunk) not in skip]
                 digests[scopes.label(key)] = xxhash.xxh3_64_intdigest(repr(parts).encode())
         return digests
+
+
+def _differing(now: dict[str, int], then: dict[str, int]) -> list[str]:
+    return [name for name in {**now, **then} if now.get(name) != then.get(name)]
 
 
 def name_of_call(probe: Probe, what: str, rank: int) -> str:

@@ -46,10 +46,10 @@ class LoopState:
             if given or (_is_state(value) and not signatures.is_size(name) and not _is_replayed(value, iterable)):
                 self._add(value)
         self._before = {name: _marker(value) for name, value in variables.items()}
-        self._context = _context(frame, variables)
 
     def identity(self) -> Any:
-        return self._context, [(type(obj).__name__, kind and kind.outline(obj)) for obj, kind in self._kinds()]
+        outlines = [(type(obj).__name__, kind and kind.outline(obj)) for obj, kind in self._kinds()]
+        return _context(self._frame, self._variables()), outlines
 
     def size(self) -> int:
         return sum(kind.size(obj) for obj, kind in self._kinds() if kind)

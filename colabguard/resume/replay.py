@@ -21,16 +21,18 @@ class Place:
     first_item: Any = None  # its digest, if the loop should rather turn back at once
     trail: int | None = None  # a checksum of all the small items so far, if the loop keeps one
 
-    def skip(self, items: Iterable[Any], digest: Callable[[Any], Any]) -> bool:
-        """False as soon as the items prove to be others than before."""
+    def skip(self, items: Iterable[Any], digest: Callable[..., Any]) -> bool:
+        """False as soon as the items prove to be others than before. `digest` also gets the one that is expected."""
         __tracebackhide__ = True
         trail = None if self.trail is None else 0
         for count, item in enumerate(itertools.islice(items, self.iterations), 1):
             trail = extended(trail, item)
-            if count == 1 and self.first_item is not None and digest(item) != self.first_item:
+            if count == 1 and self.first_item is not None and digest(item, self.first_item) != self.first_item:
                 return False
             if count == self.iterations:
-                return trail == self.trail and (self.last_item is None or digest(item) == self.last_item)
+                return trail == self.trail and (
+                    self.last_item is None or digest(item, self.last_item) == self.last_item
+                )
         return False
 
 

@@ -12,9 +12,11 @@ from types import FrameType
 from typing import Any, Generic, TypeVar
 
 from colabguard import probe as probes
-from colabguard.resume import signatures
+from colabguard.resume import aspects, released, signatures
+from colabguard.resume.aspects import Aspect
 from colabguard.resume.calls import Call
 from colabguard.resume.identity import ENCLOSING
+from colabguard.resume.loop_inputs import LoopInputs
 from colabguard.resume.loop_state import LoopState, check
 from colabguard.resume.replay import Place, describe, extended, is_small
 from colabguard.state import settings
@@ -58,7 +60,7 @@ class _Loop(Generic[T]):
         probe = probes.current
         if probe is None or probe.role == "worker":
             return iter(self._iterable)
-        return _Pass(self._iterable, LoopState(self._given, self._frame, self._iterable), self._what, probe).run()
+        return _Pass(self._iterable, self._given, self._frame, self._what, probe).run()
 
     def __reduce__(self) -> Any:
         return _itself, (self._iterable,)
@@ -67,11 +69,18 @@ class _Loop(Generic[T]):
 class _Pass:
     """One time through the loop."""
 
-    def __init__(self, iterable: Iterable[Any], state: LoopState, what: str, probe: probes.Probe) -> None:
-        self._iterable, self._state, self._probe = iterable, state, probe
+    def __init__(
+        self, iterable: Iterable[Any], given: dict[str, Any], frame: FrameType, what: str, probe: probes.Probe
+    ) -> None:
+        self._iterable, self._probe = iterable, probe
+        self._state = state = LoopState(given, frame, iterable)
+        # The attempts of one run have the same inputs, and only a checkpoint outside its folder can meet another.
+        self._run = os.path.dirname(probe.folder)
+        is_private = Path(probe.plan.checkpoint_dir or probe.folder).is_relative_to(self._run)
+        self._inputs = None if is_private else LoopInputs(frame)
         self._ranks = int(os.environ.get("WORLD_SIZE") or 1)
         outline = signatures.length(iterable), iterable if type(iterable) in (range, list, tuple) else None
-        identity = {"setup": signatures.digest(repr(state.identity())), "outline": _digest(outline)}
+        identity = {"setup": Aspect(state.identity()), "outline": Aspect(outline, released.of_data)}
         self._call = Call(probe, what, identity, state.size(), self._ranks)
         self._place = Place(entry_random=settings.read(only_random=True), trail=0)
         self._announced = 0
@@ -100,7 +109,8 @@ class _Pass:
         place = self._place
 
         def state() -> dict[str, Any]:
-            return {"objects": self._state.capture(), "random": random, "entry random": place.entry_random}
+            inputs = {"run": self._run, "inputs": self._inputs.unchanged()} if self._inputs else {}
+            return {"objects": self._state.capture(), "random": random, "entry random": place.entry_random, **inputs}
 
         if self._call.save(
             state, done=place.iterations, first=place.first_item, last=place.last_item, trail=place.trail
@@ -120,11 +130,17 @@ class _Pass:
     def _signal(self, done: int) -> Path:
         return Path(self._probe.folder, f"{self._call.name}-{done}.due")
 
+    def _misfit(self, saved: dict[str, Any]) -> str | None:
+        is_foreign = saved.get("run", self._run) != self._run
+        if is_foreign and self._inputs and (name := self._inputs.other_than(saved["inputs"])):
+            return f"its checkpoint was made with other data (`{name}`)"
+        return self._state.misfit(saved["objects"])
+
     def _start(self) -> Iterator[Any]:
         """The items that are left."""
         __tracebackhide__ = True
         call = self._call
-        if not (saved := call.load(lambda saved: self._state.misfit(saved["objects"]))):
+        if not (saved := call.load(self._misfit)):
             return iter(self._iterable)
         place = Place(0, saved["done"], saved["entry random"], saved["last"], saved["first"], saved.get("trail"))
         settings.write(place.entry_random)
@@ -162,8 +178,8 @@ class _Skipped:
             yield item
 
 
-def _digest(item: Any) -> str:
-    return signatures.digest(signatures.of(item))
+def _digest(item: Any, like: Any = 0) -> Any:
+    return released.of_data(item) if released.is_earlier(like) else aspects.digest(item)
 
 
 def _itself(value: Any) -> Any:

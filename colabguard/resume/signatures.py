@@ -1,25 +1,18 @@
-"""A cheap signature of a model, a dataset or settings, equal in any process, to tell whose checkpoint a file is.
-
-It samples what objects hold and runs none of their code: a dataset's __getitem__ may draw random numbers.
-"""
+"""What kind of value an object is, and the outline of a model, without importing any library."""
 
 from __future__ import annotations
 
-import enum
 import hashlib
-import itertools
 import numbers
-import os
 import sys
+from dataclasses import dataclass
 from typing import Any
 
 from colabguard.sizing.names import kind_of
 
-_SAMPLES = 8
-_WIDEST = 100
-
 
 def digest(*parts: Any) -> str:
+    """A short name, as for a file, from a few plain values."""
     return hashlib.sha256(repr(parts).encode(errors="backslashreplace")).hexdigest()[:16]
 
 
@@ -55,11 +48,15 @@ def length(sized: Any) -> int | None:
         return None
 
 
-def of(value: Any, depth: int = 4) -> Any:
-    try:
-        return _of(value, depth)
-    except Exception:  # a tensor without data, or an array of another make
-        return type(value).__name__
+@dataclass(frozen=True)
+class Data:
+    """Marks data within a description of a call. Formats 1 and 2 compared a sample of it, `depth` levels deep."""
+
+    value: Any
+    depth: int = 4
+
+
+of = Data
 
 
 def of_model(module: Any) -> Any:
@@ -69,42 +66,3 @@ def of_model(module: Any) -> Any:
         for name, weight in module.named_parameters()
         if not is_a(weight, "torch.nn", "UninitializedParameter")
     ]
-
-
-def _of(value: Any, depth: int) -> Any:
-    if isinstance(value, numbers.Number | range | enum.Enum | os.PathLike | None):
-        return repr(value)
-    if isinstance(value, str | bytes):
-        return len(value), value[:200]
-    if is_array(value):
-        size = value.numel() if hasattr(value, "numel") else value.size
-        return tuple(value.shape), [of(value[_index(at, value.shape)].item(), 0) for at in _spread(size)]
-    if is_a(value, "pyarrow", "Table"):
-        return len(value), [repr(value.slice(at, 1).to_pylist())[:2000] for at in _spread(len(value))]
-    if is_a(value, "datasets.arrow_dataset", "Dataset"):
-        return [of(table.table) for table in (value._data, value._indices) if table is not None]
-    if is_a(value, "pandas", "DataFrame") or is_a(value, "pandas", "Series"):
-        return value.shape, of(value.iloc[_spread(len(value))].to_numpy())
-    if is_a(value, "torch.utils.data", "DataLoader"):
-        return of(value.dataset, depth)
-    if not depth or is_a(value, "torch.nn", "Module"):
-        return type(value).__name__
-    if isinstance(value, list | tuple):
-        return len(value), [of(value[at], depth - 1) for at in _spread(len(value))]
-    if not isinstance(value, dict):
-        public = {key: each for key, each in getattr(value, "__dict__", {}).items() if not key.startswith("_")}
-        return type(value).__name__, _of(public, depth)
-    pairs = itertools.islice(((key, each) for key, each in value.items() if not is_size(key)), _WIDEST)
-    return sorted((repr(of(key, 0)), repr(of(each, depth - 1))) for key, each in pairs)
-
-
-def _spread(count: int) -> list[int]:
-    return sorted({(count - 1) * number // (_SAMPLES - 1) for number in range(_SAMPLES)}) if count else []
-
-
-def _index(position: int, shape: Any) -> tuple[int, ...]:
-    index = []
-    for size in reversed(shape):
-        position, rest = divmod(position, size)
-        index.append(rest)
-    return tuple(reversed(index))

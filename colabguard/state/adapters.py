@@ -3,8 +3,9 @@
 from __future__ import annotations
 
 import functools
+import math
 import re
-from collections.abc import Callable
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
 
@@ -49,6 +50,25 @@ class Setting:
     random: bool = False
 
 
+@dataclass(frozen=True)
+class Unchanging:
+    """Among an object's contents: data that nothing can write to, so that reading it can wait."""
+
+    read: Callable[[], Iterable[Any]]
+    size: int  # in bytes
+
+
+def blocks(array: Any) -> Iterator[Any]:
+    """Views that cover an array or a tensor in order, each small enough to copy."""
+    if math.prod(array.shape) <= _BLOCK:
+        yield array
+    elif (rows := _BLOCK // math.prod(array.shape[1:])) > 0:
+        yield from (array[start : start + rows] for start in range(0, len(array), rows))
+    else:
+        yield from (block for row in array for block in blocks(row))
+
+
+_BLOCK = 2**18  # elements
 FROZEN = Patcher(lambda _: (), lambda *_: None, shallow=True)
 ATTRIBUTES = Patcher(vars, lambda *_: None)  # a marker: compare and patch attribute by attribute
 
@@ -80,6 +100,8 @@ class Adapters:
         # A Patcher, FROZEN or ATTRIBUTES. Without one, a change is found through the reducer and set as a state.
         self.patchers = ByType()
         self.restorers = ByType()
+        # obj -> the values and memoryviews that its data consists of, for digests.py. Without one, its attributes.
+        self.contents = ByType()
         # obj -> Span | None, for objects that own raw memory.
         self.spans = ByType()
         # obj -> a hashable description of its shape, without its values. A remembered size depends on these.

@@ -15,10 +15,11 @@ import xxhash
 
 from colabguard.state import patchers, registry, scopes
 from colabguard.state.adapters import ATTRIBUTES, Patcher
+from colabguard.state.digests import Digester, fingerprint_code
 from colabguard.state.inputs import Home, Inputs
 from colabguard.state.memory import CHUNK, Excerpt, Span, merge
 from colabguard.state.patchers import REDUCED, same
-from colabguard.state.pickling import ATOMS, Pickler, no_collection
+from colabguard.state.pickling import Pickler, no_collection
 from colabguard.state.scopes import Key
 
 _MISSING = object()
@@ -121,12 +122,33 @@ class Baseline:
                 yield "memory", region.anchor, 0, Excerpt(region.span, 0, region.span.size)
 
     def fingerprints(self) -> list[int]:
-        """For each object, a digest of its state before the cell that another kernel would compute alike."""
+        """For each object, a digest of its state that another kernel would compute alike. Take them before the cell."""
+        digester = Digester(self.refer)
         self._start_digests()
         try:
-            return [self._digest(_comparable(obj, states)) for obj, states in zip(self.table, self.states, strict=True)]
+            return [
+                digester.of_parts(self._held(*each, digester)) for each in zip(self.table, self.states, strict=True)
+            ]
         finally:
             del self._digester
+
+    def _held(self, obj: Any, states: list[Any], digester: Digester) -> Iterator[Any]:
+        cls = type(obj)
+        if cls is types.FunctionType:
+            yield fingerprint_code(obj.__code__)
+        else:
+            yield cls.__name__
+        if issubclass(cls, io.IOBase):  # a log is longer the second time
+            return
+        if issubclass(cls, set) or (not states and digester.contents_for(cls)):
+            with contextlib.suppress(Exception):  # an array that was donated
+                yield from digester.parts(obj)
+            return
+        for patcher, state in zip(self._patchers_for(obj), states, strict=True):
+            if state is None or patcher.shallow or patcher is ATTRIBUTES:
+                yield state
+            else:
+                yield self._reduced(obj)[:2] if patcher is REDUCED else patcher.capture(obj)
 
     def _variables(self, assigned: list[Key]) -> Iterator[tuple[Any, ...]]:
         namespace = self.home.namespace
@@ -210,8 +232,12 @@ class Baseline:
         self._hasher = _Hasher()
         self._digester = Pickler(self._hasher, self.home.namespace, refer, dry=True)  # type: ignore[arg-type]
 
-    def digest(self, value: Any) -> int:
-        """Equal for values that pickle alike."""
+    def digest(self, value: Any, like: int | None = None) -> int:
+        """Equal for equal values in any process. `like` is one to compare it with, perhaps of an earlier format."""
+        return self.pickled_digest(value) if like and like < 2**64 else Digester(self.refer).digest(value)
+
+    def pickled_digest(self, value: Any) -> int:
+        """Equal for values that pickle alike. Formats 1 and 2 stored these."""
         self._start_digests()
         try:
             return self._digest(value)
@@ -259,23 +285,6 @@ class Baseline:
         self._index_regions()
         intact = {position for region in self.regions for position in region.members}
         self._replaced |= {id(self.table[position]): position for position in now if position not in intact}
-
-
-def _comparable(obj: Any, states: list[Any]) -> Any:
-    cls = type(obj)
-    if cls is types.FunctionType:
-        return fingerprint_code(obj.__code__), states
-    if issubclass(cls, io.IOBase):  # a log is longer the second time
-        return cls.__name__
-    if issubclass(cls, set):  # its order differs from one process to the next
-        return sorted(repr(item) for item in states[0] or () if type(item) in ATOMS)
-    return cls.__name__, states
-
-
-def fingerprint_code(code: types.CodeType) -> Any:
-    """What a function does, without where it stands."""
-    constants = (fingerprint_code(each) if isinstance(each, types.CodeType) else each for each in code.co_consts)
-    return code.co_code, code.co_names, [sorted(map(repr, c)) if type(c) is frozenset else repr(c) for c in constants]
 
 
 class _Hasher:

@@ -39,6 +39,7 @@ def adapt(adapters: Adapters) -> None:
     reducers[functools.cached_property] = lambda p: (functools.cached_property, (p.func,), {"attrname": p.attrname})
     patchers[bytearray] = Patcher(bytes, _assign)
     patchers[array.array] = Patcher(lambda values: values[:], _assign)
+    adapters.contents[array.array] = lambda values: (values.typecode, memoryview(values))
 
     reducers[type(threading.Lock())] = lambda _: (_lock, ())
     reducers[type(threading.RLock())] = lambda _: (threading.RLock, ())

@@ -3,41 +3,47 @@
 from __future__ import annotations
 
 import types
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator
 from typing import Any
 
 import keras
-import numpy as np
-import xxhash
 
 from colabguard.frameworks.keras import sizes
+from colabguard.resume import aspects, released, signatures
+from colabguard.resume.aspects import Aspect
 from colabguard.sizing.names import kind_of
-from colabguard.state.baseline import fingerprint_code
+from colabguard.state.digests import fingerprint_code
 
 _DATA = ("x", "y", "sample_weight", "validation_data")
 _SETTINGS = ("epochs", "initial_epoch", "validation_split", "shuffle", "class_weight", "validation_freq")
 _INCIDENTAL = {"name", "seed", "built", "stop_training", "stop_evaluating", "stop_predicting", "supports_jit"}
-_ROWS = 2**24  # bytes hashed at a time, so that a view is never copied whole
 
 
-def of_model(model: Any, arguments: dict[str, Any], callbacks: list[Any]) -> str:
+def of_model(model: Any, arguments: dict[str, Any], callbacks: list[Any]) -> Aspect:
     parts = [_describe(layer) for layer in model._flatten_layers()]
     parts += [_describe(each) for each in (*optimizers(model), *keras.tree.flatten(model.loss))]
     parts += [[type(callback).__name__ for callback in callbacks], [arguments.get(name) for name in _SETTINGS]]
-    return digest(parts)
+    return Aspect(parts, lambda parts: signatures.digest(released.of_keras(parts)))
 
 
-def of_data(arguments: dict[str, Any]) -> str:
-    return digest(part for name in _DATA for part in _contents(arguments.get(name)))
+def of_data(arguments: dict[str, Any]) -> Aspect:
+    return Aspect([part for name in _DATA for part in _contents(arguments.get(name))], released.of_keras)
 
 
-def of_weights(model: Any) -> str:
-    return digest(variable.numpy() for variable in model.weights)
+def of_weights(model: Any, like: Any = 0) -> Any:
+    """`like` is a digest to compare it with, perhaps of an earlier format."""
+    weights = (variable.numpy() for variable in model.weights)  # one at a time, since each may be a copy
+    return (
+        released.of_keras(weights) if released.is_earlier(like) else aspects.digest(list(map(aspects.digest, weights)))
+    )
 
 
 def is_comparable(arguments: dict[str, Any]) -> bool:
     """False if the samples come from Python code, which may give others the next time."""
-    return sizes.is_pipeline(data := arguments.get("x")) or bool(sizes.samples(data))
+    data = arguments.get("x")
+    return (
+        sizes.is_pipeline(data) or signatures.is_a(data, "torch.utils.data", "DataLoader") or bool(sizes.samples(data))
+    )
 
 
 def optimizers(model: Any) -> list[Any]:
@@ -46,37 +52,16 @@ def optimizers(model: Any) -> list[Any]:
     return list({id(each): each for each in held if isinstance(each, keras.Optimizer)}.values())
 
 
-def digest(parts: Iterable[Any]) -> str:
-    state = xxhash.xxh3_64()
-    for part in parts:
-        if not isinstance(part, np.ndarray):
-            state.update(repr(part).encode(errors="backslashreplace"))
-        elif part.dtype.hasobject or not part.ndim or not part.size:
-            state.update(repr(part.tolist()).encode(errors="backslashreplace"))
-        else:
-            state.update(repr((part.shape, str(part.dtype))).encode())
-            rows = max(_ROWS * len(part) // part.nbytes, 1)
-            for start in range(0, len(part), rows):
-                state.update(np.ascontiguousarray(part[start : start + rows]).reshape(-1).view(np.uint8).data)
-    return state.hexdigest()
-
-
 def _contents(data: Any) -> Iterator[Any]:
     for each in keras.tree.flatten(data):
         if sizes.is_pipeline(each):
             from colabguard.frameworks.tensorflow import pipelines
 
             yield from pipelines.contents(each)
-        elif isinstance(each, np.ndarray | int | float | str):
-            yield each
-        elif keras.ops.is_tensor(each) and not hasattr(each, "values"):
-            yield keras.ops.convert_to_numpy(each)
-        elif hasattr(each, "to_numpy"):
-            yield each.to_numpy()
-        elif hasattr(each, "__array__") and type(each).__module__.startswith(("torch", "jax", "tensorflow")):
-            yield np.asarray(each.detach().cpu() if hasattr(each, "detach") else each)
-        else:
+        elif isinstance(each, keras.utils.PyDataset):  # it changes itself between epochs
             yield type(each).__name__
+        else:
+            yield signatures.of(each)
 
 
 def _describe(obj: Any) -> Any:

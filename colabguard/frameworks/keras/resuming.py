@@ -16,7 +16,8 @@ from colabguard.frameworks import _trainers
 from colabguard.frameworks.keras import identity
 from colabguard.knobs import sinks
 from colabguard.probe import Probe
-from colabguard.resume import restorers, signatures
+from colabguard.resume import released, restorers
+from colabguard.resume.aspects import Aspect
 from colabguard.resume.calls import Call, State
 from colabguard.state import settings
 
@@ -44,10 +45,11 @@ class Resume:
         self._model, self._arguments, self._probe = model, arguments, probe
         self._callbacks = [each for each in callbacks if not isinstance(each, keras.callbacks.ProgbarLogger)]
         self._epochs = arguments.get("epochs", 1)
-        setup = signatures.digest(identity.of_model(model, arguments, self._callbacks))
+        setup = identity.of_model(model, arguments, self._callbacks)
         self.call = Call(probe, "fit()", {"setup": setup}, restorers.KERAS.size(model))
         self._run = os.path.dirname(probe.folder)
         self._start = identity.of_weights(model)
+        self._began_alike = True
         self._restored: State | None = None
 
     def begun(self) -> None:
@@ -63,7 +65,7 @@ class Resume:
             self.call.save(self._state, done=done, stopped=stopped, start=self._start, run=self._run)
 
     @functools.cached_property
-    def _data(self) -> str:
+    def _data(self) -> Aspect:
         """Only once there is a checkpoint, since it reads all of the data."""
         return identity.of_data(self._arguments)
 
@@ -72,7 +74,7 @@ class Resume:
         _synchronise(model)
         positions = {id(variable): position for position, variable in enumerate(model.variables)}
         return {
-            "data": self._data,
+            "data": self._data.digest,
             "build": model.get_build_config(),
             "model": [_values(variable) for variable in model.variables],
             "optimizers": [
@@ -98,7 +100,7 @@ class Resume:
                 callback.append = True
         finished = model._initial_epoch >= self._epochs
         self.call.resumed("the end of fit()" if finished else f"epoch {done + 1} of fit()")
-        if saved["start"] != self._start:
+        if not self._began_alike:
             self._probe.note("The model of fit() began with other weights this time. The checkpoint's replaced them.")
         if saved["run"] != self._run and not identity.is_comparable(self._arguments):
             self._probe.note("The data of fit() could not be compared with its checkpoint's. --fresh starts anew.")
@@ -107,8 +109,12 @@ class Resume:
 
     def _assign(self, state: State) -> str | None:
         """Give the variables their saved values, or say why not."""
-        if state["data"] != self._data:
+        if not self._data.matches(state["data"]):
             return "its checkpoint was made with other data"
+        start = state["start"]
+        self._began_alike = start == (
+            identity.of_weights(self._model, start) if released.is_earlier(start) else self._start
+        )
         if (pairs := self._match(state)) is None:
             return "its checkpoint was made with another model"
         for variable, values in pairs:

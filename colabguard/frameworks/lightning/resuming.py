@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 import functools
 import importlib
+import inspect
 from collections.abc import Callable
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -12,10 +13,11 @@ from typing import TYPE_CHECKING, Any
 from colabguard.frameworks import _trainers
 from colabguard.frameworks.lightning import sizes
 from colabguard.records import Knob, Origin
-from colabguard.resume import signatures
+from colabguard.resume import loop_inputs, released, signatures
+from colabguard.resume.aspects import Aspect
 from colabguard.resume.calls import Call, State
-from colabguard.resume.signatures import digest
 from colabguard.state import settings
+from colabguard.system import places
 
 if TYPE_CHECKING:
     from colabguard.probe import Probe
@@ -30,7 +32,7 @@ class Session:
         self._trainer, self._model, self._probe = trainer, model, probe
         what = f"{_trainers.named(trainer, 'trainer')[0]}.fit()"
         limits = trainer.max_epochs, trainer.max_steps, trainer.current_epoch
-        setup = digest(repr((signatures.of_model(model), signatures.of(dict(model.hparams)), limits)))
+        setup = Aspect((signatures.of_model(model), signatures.of(dict(model.hparams)), limits))
         self.call = Call(probe, what, {"setup": setup}, _trainers.bytes_to_save(model))
         self._saved: State = {}
         if found := self.call.found:  # now, before they make new folders
@@ -42,7 +44,7 @@ class Session:
         """Where Lightning would read ckpt_path. The data is set up by now."""
         trainer = self._trainer
         source = trainer.fit_loop._data_source.instance
-        self.call.identity["data"] = digest(signatures.of(_holdings(source) if source is self._model else source))
+        self.call.identity["data"] = _data(source, self._model)
         self._saved = self.call.load(self._misfit) or {}
         if not self._saved:
             return
@@ -167,9 +169,16 @@ def instrument(probe: Probe, package: Any) -> None:
     probe.wrap(package.Trainer, "_run", hooks.run)  # last, so that a release that lacks one of the above never resumes
 
 
-def _holdings(model: Any) -> list[Any]:
-    """The data of a module that makes its own loaders."""
-    return [each for each in vars(model).values() if signatures.is_a(each, "torch.utils.data", "Dataset")]
+def _data(source: Any, model: Any) -> Aspect:
+    """`source` is the loaders, or the module or data module that will make them."""
+    held = [each for each in vars(model).values() if signatures.is_a(each, "torch.utils.data", "Dataset")]
+    data = held if source is model else source
+    read = {}
+    make: Any = getattr(type(source), "train_dataloader", None)
+    if hasattr(make := inspect.unwrap(make), "__code__") and places.is_users(make.__code__.co_filename):
+        own = {name: value for name in make.__code__.co_names if loop_inputs.is_input(value := vars(source).get(name))}
+        read = loop_inputs.global_inputs(make.__code__, make.__globals__) | own
+    return Aspect((data, read), lambda _: released.of_data(data))
 
 
 def _unbroken(loop: Any) -> None:

@@ -36,6 +36,7 @@ def adapt(adapters: Adapters) -> None:
     reducers[tf.Tensor] = lambda _: (Lost, ("a tensor of a traced graph",))
     reducers[tf.Variable] = _reduce_variable
     patchers[tf.Variable] = Patcher(lambda variable: (_values(variable), variable.trainable), _assign)
+    adapters.contents[ops.EagerTensor] = lambda tensor: (tensor._numpy(),)
     adapters.shapes[ops.EagerTensor] = lambda tensor: (tuple(tensor.shape), tensor.dtype.name)
     adapters.shapes[tf.Variable] = lambda each: (tuple(each.shape), each.dtype.name, each.trainable)
     reducers[Function] = _reduce_function

@@ -8,15 +8,15 @@ import io
 import itertools
 import re
 import warnings
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import torch
 
 from colabguard.frameworks.torch import backends, devices, gradients
 from colabguard.state import handles
-from colabguard.state.adapters import ATTRIBUTES, FROZEN, Adapters, Patcher, Unmovable
-from colabguard.state.memory import Bytes, Span
+from colabguard.state.adapters import ATTRIBUTES, FROZEN, Adapters, Patcher, Unmovable, blocks
+from colabguard.state.memory import Bytes, Span, memory_at
 from colabguard.state.rebuilding import Call
 
 _HOOKS = ("_backward_hooks", "_post_accumulate_grad_hooks")
@@ -32,6 +32,7 @@ def adapt(adapters: Adapters) -> None:
     patchers[torch.UntypedStorage] = patchers[torch.dtype] = patchers[torch.device] = FROZEN
     reducers[torch.Tensor] = _reduce_tensor
     patchers[torch.Tensor] = Patcher(_capture, _patch, shallow=True)
+    adapters.contents[torch.Tensor] = _contents
     adapters.shapes[torch.Tensor] = _shape
     adapters.needs_kernel[torch.Tensor] = _needs_its_graph
 
@@ -214,6 +215,26 @@ def _patch(tensor: Any, captured: tuple[Any, ...]) -> None:
             parts = _plain(*indices), _plain(*values), shape
             tensor.data = torch.sparse_coo_tensor(*parts, is_coalesced=coalesced, check_invariants=False)
     _put_state(tensor, state)
+
+
+def _contents(tensor: Any) -> Iterator[Any]:
+    with torch._C.DisableTorchFunctionSubclass():
+        plain = tensor.detach().resolve_conj().resolve_neg()
+    if plain.is_nested:
+        yield from plain.unbind()
+        return
+    yield from (tuple(plain.shape), str(plain.dtype))
+    if plain.layout != torch.strided:
+        sparse = plain.to_sparse_coo().coalesce()
+        yield from (sparse.indices(), sparse.values())
+    elif plain.is_quantized:
+        yield plain.int_repr()
+    elif not _is_dense(plain):  # a subclass that wraps other tensors
+        yield [each for each in vars(tensor).values() if torch.is_tensor(each)]
+    elif not plain.is_meta and plain.untyped_storage().nbytes():
+        for block in blocks(plain):
+            copy = block.cpu().contiguous()
+            yield memory_at(copy.data_ptr(), copy.nbytes, copy)
 
 
 def _shape(tensor: Any) -> Any:

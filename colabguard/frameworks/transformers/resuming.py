@@ -19,6 +19,7 @@ import torch
 from colabguard.frameworks import _trainers
 from colabguard.frameworks.transformers.sizes import base
 from colabguard.resume import signatures
+from colabguard.resume.aspects import Aspect
 from colabguard.resume.calls import Call
 from colabguard.state import settings
 
@@ -37,7 +38,7 @@ class Session:
     def __init__(self, trainer: Any, probe: Probe) -> None:
         self.trainer = trainer
         what = f"{_trainers.named(trainer, 'trainer')[0]}.train()"
-        identity = {"setup": signatures.digest(repr(_setup(trainer))), "layout": _layout(trainer)}
+        identity = {"setup": Aspect(_setup(trainer)), "layout": _layout(trainer)}
         self.call = Call(probe, what, identity, _trainers.bytes_to_save(trainer.model))
         self.saved = self.call.load() or {}  # each part is dropped as it is used
         self.finished = self.saved.get("finished", False)
@@ -205,11 +206,11 @@ def _setup(trainer: Any) -> Any:
     )
 
 
-def _layout(trainer: Any) -> list[int]:
+def _layout(trainer: Any) -> Aspect:
     """What decides the samples of each step."""
     size, args = trainer._train_batch_size, trainer.args
     dropped = (signatures.length(trainer.train_dataset) or 0) % size if args.dataloader_drop_last else 0
-    return [size * args.gradient_accumulation_steps, dropped]
+    return Aspect([size * args.gradient_accumulation_steps, dropped], list)
 
 
 def _tensors(model: Any) -> dict[str, Any]:
