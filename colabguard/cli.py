@@ -45,8 +45,13 @@ def _run(arguments: argparse.Namespace) -> int:
         print("ColabGuard needs Linux to watch and retry a command. This one runs unguarded.", file=sys.stderr)
         return 0 if arguments.dry_run else subprocess.call(argv)
     from colabguard.guard import guard_command
+    from colabguard.records.errors import GuardError
 
-    run = guard_command(argv, options.Options.of(arguments))
+    try:
+        run = guard_command(argv, options.Options.of(arguments))
+    except GuardError as error:
+        print(f"colabguard: {error}", file=sys.stderr)
+        return 1
     code = (run.attempts[-1].evidence.exit_code or 0) if run.attempts else 0
     if arguments.json:
         print(f"\n{json.dumps(run.to_dict())}")  # the command's last line may not be ended

@@ -15,7 +15,7 @@ from colabguard.diagnosis.own_fault import of_own_fault
 from colabguard.launch.command import CommandLauncher
 from colabguard.probe.tracebacks import error_chain
 from colabguard.records import Cause, units
-from colabguard.records.errors import interrupted
+from colabguard.records.errors import GuardError, interrupted
 from colabguard.records.options import Options
 from colabguard.records.run import Attempt, Evidence, Status
 from colabguard.records.secrets import redacted
@@ -47,7 +47,8 @@ def guard_cell(text: str, shell: Any, options: Options) -> BaseException | None:
         print(preview.of_cell(cell, shell, run))
         return None
     with _shown(run, shell) as view, scratch() as place:
-        launcher = CellLauncher(cell, shell, run, view, place)
+        with interrupts.never_dropped():
+            launcher = CellLauncher(cell, shell, run, view, place)
         # From here on there is work to lose. An interrupt that the cell did not get is raised once that is kept.
         with interrupts.held(), contextlib.closing(launcher):
             raised = _guard(launcher, run, view)
@@ -80,11 +81,14 @@ def _guard(launcher: CellLauncher | CommandLauncher, run: Run, view: dashboard.V
             last.diagnosis = of_own_fault(error_chain(fault)[0])
         run.note(f"ColabGuard could not go on after attempt {last.number}, through a fault of its own: {fault!r}")
     if recalled.remedies and run.attempts[0].changes:
-        run.notes.insert(0, "The sizes that fitted last time were used from the start. --fresh forgets them.")
+        run.notes.insert(0, "The remedy that was found last time was used from the start. --fresh forgets it.")
     error = launcher.settle(run)
     _conclude(run)
-    if run.status == Status.SUCCEEDED and any(each.cause and each.cause.is_memory for each in run.attempts):
-        remembered.remember(launcher.key, run.runtime, run.options.ram_limit, planning.worth_remembering(run.attempts))
+    cause = run.attempts[-1].cause
+    launcher.files.settle(run.status == Status.SUCCEEDED, keeps_variables=not (cause and cause.is_memory))
+    worth = planning.worth_remembering(run.attempts)
+    if any(each.cause and each.cause.is_memory for each in run.attempts) and (worth.remedies or not cause):
+        remembered.remember(launcher.key, run.runtime, run.options.ram_limit, worth)
     return error
 
 
@@ -96,8 +100,6 @@ def _conclude(run: Run) -> None:
         run.status = Status.INTERRUPTED if last.cause == Cause.INTERRUPTED else Status.FAILED
         if advice := diagnosis.give_up_advice(run, last.evidence):
             last.diagnosis = dataclasses.replace(last.diagnosis, advice=advice)
-        if last.number > 1 and any("FileExistsError" in line for line in last.diagnosis.evidence):
-            run.note("Files are not rolled back, and this one is probably from attempt 1. Try exist_ok=True.")
     run.note(*diagnosis.observations(run, last.evidence))
 
 
@@ -123,7 +125,7 @@ def _shown(run: Run, shell: Any) -> Iterator[dashboard.View]:
         yield view
     except BaseException as error:
         run.status = Status.INTERRUPTED if isinstance(error, KeyboardInterrupt) else Status.FAILED
-        if isinstance(error, Exception) and not isinstance(error, OSError | MemoryError):
+        if isinstance(error, Exception) and not isinstance(error, OSError | MemoryError | GuardError):
             run.note(
                 f"ColabGuard itself failed, not your code: {error!r}. Run it without the guard, and please report this."
             )

@@ -7,7 +7,8 @@ import functools
 from colabguard import diagnosis, planning
 from colabguard.dashboard import View, status
 from colabguard.launch import Launcher
-from colabguard.records.plan import Plan, Retry
+from colabguard.records.errors import GuardError, NoRetry
+from colabguard.records.plan import Decision, Plan, Retry
 from colabguard.records.run import Evidence, Job, RunRecord
 from colabguard.watch import watch
 
@@ -17,24 +18,42 @@ def supervise(launcher: Launcher, run: RunRecord, first: Plan, view: View) -> No
     job = run.begin(first.remedies, first.facts)
     while True:
         attempt = job.attempt
-        attempt.evidence = _launch_and_watch(launcher, job, view)
+        try:
+            attempt.evidence = _launch_and_watch(launcher, job, view)
+        except NoRetry as reason:  # it turned back from the last point that it could have gone on from
+            if attempt.number == 1:
+                raise GuardError(f"Nothing was run, because {reason}.") from None
+            launcher.files.put_back()
+            run.attempts.pop()
+            return run.note(*_decide(run, str(reason)).notes)
         attempt.diagnosis = None if attempt.evidence.succeeded else diagnosis.explain(attempt.evidence, run)
         attempt.memory = planning.memory(run.attempts, run.options)
-        attempt.decision = decision = planning.plan(run.attempts, run.options)
+        decision = _decide(run, None)
+        if isinstance(decision, Retry) and (obstacle := launcher.obstacle(run)):  # looking takes time
+            decision = _decide(run, obstacle)
         run.note(*decision.notes)
         if not isinstance(decision, Retry):
             return None
-        if obstacle := launcher.obstacle(run):
-            return run.note(f"There was no retry: {obstacle}.")
         view.announce(status.retrying(attempt, decision))
         job = run.begin(decision.remedies, attempt.facts)
         job.attempt.memory = planning.memory(run.attempts, run.options)
 
 
+def _decide(run: RunRecord, obstacle: str | None) -> Decision:
+    attempt = run.attempts[-1]
+    attempt.obstacle = obstacle
+    attempt.decision = planning.plan(run.attempts, run.options)
+    return attempt.decision
+
+
 def _launch_and_watch(launcher: Launcher, job: Job, view: View) -> Evidence:
-    is_undersized = functools.partial(planning.is_undersized, job.run.attempts, job.run.options)
+    may_start_over = functools.cache(launcher.files.is_harmless)
+
+    def is_undersized() -> bool:
+        return planning.is_undersized(job.run.attempts, job.run.options) and may_start_over()
+
     evidence = None
     while evidence is None:  # a launch turns back from a checkpoint or an input that it cannot use
         with launcher.launch(job) as subject:
-            evidence = watch(subject, job, view.refresh, is_undersized)
+            evidence = watch(subject, job, [view.refresh, launcher.files.make_room], is_undersized)
     return evidence

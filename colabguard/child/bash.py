@@ -14,6 +14,7 @@ from dataclasses import dataclass
 from colabguard.child import scripts
 from colabguard.child.failures import unnoticed_shortage
 from colabguard.diagnosis import hangs
+from colabguard.files import hooks as files
 from colabguard.knobs import shell
 from colabguard.knobs.command import fit_command
 from colabguard.probe import Probe
@@ -50,10 +51,11 @@ class Result:
 
 def run(command: str, probe: Probe, out: Writer, err: Writer | None, terminal: bool) -> Result:
     """Without `err`, both streams go to `out`."""
-    command = fit_command(command, os.getcwd(), probe)
+    written, command = command, fit_command(command, os.getcwd(), probe)
     events = EventLog(probe.folder)
     events.skip()
     with contextlib.ExitStack() as stack:
+        stack.callback(files.starting(written))
         traps = stack.enter_context(tempfile.NamedTemporaryFile("w", dir=probe.folder, suffix=".bash"))
         traps.write(_TRAPS)
         traps.flush()

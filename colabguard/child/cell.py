@@ -10,21 +10,23 @@ import sys
 import tokenize
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
-from types import CodeType, FunctionType
-from typing import TYPE_CHECKING, Any
+from types import CodeType, FunctionType, ModuleType
+from typing import Any
 
 from colabguard.child.commands import Commands
 from colabguard.child.failures import is_memory_failure
+from colabguard.files import journal
 from colabguard.knobs import derived, live
 from colabguard.knobs.derived import Derived
 from colabguard.knobs.source import fit_tree
 from colabguard.probe import Probe
+from colabguard.records import Change, events
+from colabguard.resume import dependence
+from colabguard.resume.loops import CannotResume, Loops
+from colabguard.resume.replay import Place
 from colabguard.state import reach
 from colabguard.state.inputs import Inputs
 from colabguard.state.reach import Reach
-
-if TYPE_CHECKING:
-    from colabguard.resume.loops import Loops
 
 _HEADER = "# %%guard\n"  # so that line numbers are those that the user sees
 
@@ -87,11 +89,31 @@ class Executor:
         probe.wrap(shell, "showtraceback", self._swallowed)
         probe.wrap(shell, "transform_ast", self._nested)
         self.statements = fit_tree(cell.parse(), cell.filename, probe, shell.user_ns, whole=True).body
+        self._in_source = list(probe.changes)
         self._awaits = shell.autoawait and _awaits(cell)
         self.position = 0
         self.value: Any = None
 
-    def run(self, loops: Loops | None = None) -> None:
+    def skip_to(self, place: Place, earlier: list[Change], trained: list[int], imported: list[ModuleType]) -> None:
+        """Start at a place that was reached with the `earlier` changes. Raises CannotResume if the new ones forbid it.
+
+        The variables must be as they were there, but for this attempt's sizes. `imported` modules came with them.
+        """
+        probe, sizes = self._probe, {(change.name, change.new) for change in earlier}
+        new = [change for change in probe.changes if (change.name, change.new) not in sizes]
+        in_variables = [change for change in new if change not in self._in_source]
+        in_source = [change for change in new if change in self._in_source]
+        if why := dependence.in_modules(imported, in_variables) or dependence.obstacle(
+            self.statements, place, trained, in_source, in_variables, self._shell.user_ns
+        ):
+            raise CannotResume(why)
+        for change in earlier:  # what the finished part ran with still belongs in the report
+            if not any(change.name == each.name for each in probe.changes):
+                probe.emit(events.Changed(change))
+        self.position = place.statement
+
+    def run(self, loops: Loops | None = None, between: Callable[[int], object] | None = None) -> None:
+        """`between` is called before each statement but the first, with its position."""
         __tracebackhide__ = True
         last = len(self.statements) - 1
         mode = "none" if self._cell.ends_in_semicolon() else self._shell.ast_node_interactivity
@@ -105,8 +127,10 @@ class Executor:
                 self.value = value
                 self._show(value)
             self.position += 1
-            if loops and self.position <= last:
-                loops.between_statements(self.position)
+            if journal.current:
+                journal.current.finished()
+            if between and self.position <= last:
+                between(self.position)
 
     def _execute(self, statement: Any, for_value: bool) -> Any:
         __tracebackhide__ = True

@@ -25,6 +25,7 @@ from colabguard.child.channel import Channel, Upload
 from colabguard.child.failures import is_memory_failure, render
 from colabguard.child.relay import Relay
 from colabguard.child.saving import Saver
+from colabguard.files import hooks as files
 from colabguard.probe.imports import ImportWatcher
 from colabguard.probe.tracebacks import error_chain, hide_our_frames
 from colabguard.records import events
@@ -34,6 +35,7 @@ from colabguard.state import changes, handles, inputs, settings
 from colabguard.state.baseline import Baseline
 from colabguard.state.inputs import Home, Inputs
 from colabguard.state.pickling import Lost
+from colabguard.system import interrupts
 from colabguard.system.threads import is_serving
 
 _MANY_OBJECTS = 5000  # noting the state of fewer takes too little RAM to measure
@@ -93,10 +95,12 @@ class _Child:
         gc.freeze()  # so that the files which the cell opens are quick to find
         hooks = probe.install(str(task.folder), "cell")
         hooks.arm_stacks()
+        files.install(hooks)
         saver = Saver(task, self._take_baseline(sent), tracker, hooks)
         scripts.instrument(hooks)
         try:
             executor = saver.prepare(lambda: Executor(task.cell, self._shell, hooks, self._relay.show))
+            files.begin(sent.table)
             self._call("started", saver.resumed)
             error = self._run(executor, saver)
         except CannotResume as reason:
@@ -151,7 +155,8 @@ class _Child:
             try:
                 self._in_cell = True
                 self._take_pending_interrupt()
-                executor.run(saver.loops)
+                with interrupts.never_dropped():
+                    executor.run(saver.loops, saver.loops.between_statements)
             finally:
                 self._in_cell = False
         except CannotResume:

@@ -12,8 +12,8 @@ from colabguard.child.assignment import Assignment
 from colabguard.child.cell import Executor
 from colabguard.knobs import live
 from colabguard.probe import Probe
-from colabguard.records import Change, codec, events
-from colabguard.resume import dependence, options, store
+from colabguard.records import Change, codec
+from colabguard.resume import options, store
 from colabguard.resume.identity import CellIdentity
 from colabguard.resume.loops import CannotResume, Loops
 from colabguard.resume.replay import Place, describe
@@ -46,10 +46,9 @@ class Saver:
         """Bring the variables to where the cell starts, with the sizes of this attempt."""
         executor = make_executor()
         self._lines = [statement.lineno for statement in executor.statements]
-        in_source = list(self._probe.changes)
         self._job.cell.fit_inputs(self.baseline.inputs, self._namespace, self._probe)
         if self._job.resume:
-            self._resume(self._job.resume, executor, in_source)
+            self._resume(self._job.resume, executor)
         return executor
 
     def entries(self, extras: dict[str, Any]) -> list[changes.Entry]:
@@ -63,7 +62,7 @@ class Saver:
             process["environment"]["PYTHONPATH"] = os.pathsep.join(p for p in path.split(os.pathsep) if p != BOOT)
         return {"process": process}
 
-    def _resume(self, path: Path, executor: Executor, in_source: list[Change]) -> None:
+    def _resume(self, path: Path, executor: Executor) -> None:
         try:
             source = store.read(path)
             source.verify()
@@ -82,27 +81,15 @@ class Saver:
         restored = [(scopes.NOTEBOOK, name) for name in self._job.cell.reach.writes] + outcome.assigned
         live.fit_variables([*self.baseline.inputs.ends, *restored], self._namespace, self._probe)
         place: Place = outcome.extras["place"]
-        earlier = codec.decode(list[Change], meta["changes"])
-        sizes = {(change.name, change.new) for change in earlier}
-        new = [change for change in self._probe.changes if (change.name, change.new) not in sizes]
-        in_variables = [change for change in new if change not in in_source]
-        in_source = [change for change in new if change in in_source]
         imported = [sys.modules[name] for name in scopes.users_modules() if name not in modules]
-        if why := dependence.in_modules(imported, in_variables) or dependence.obstacle(
-            executor.statements, place, meta["trained"], in_source, in_variables, self._namespace
-        ):
-            raise CannotResume(why)
-        for change in earlier:  # what the finished part ran with still belongs in the report
-            if not any(change.name == each.name for each in self._probe.changes):
-                self._probe.emit(events.Changed(change))
+        executor.skip_to(place, codec.decode(list[Change], meta["changes"]), meta["trained"], imported)
         if replaced:
             self._probe.note(f"{_listed(replaced)} began with other values this time. The checkpoint's replaced them.")
-        executor.position = place.statement
         resized = options.plan_of(meta).remedies != self._probe.plan.remedies
         self.loops.resume(place, meta["trained"], outcome.extras.get(_SOURCES), resized)
         self.resumed = describe(f"line {meta['line']}", place.iterations)
 
-    def _save(self, place: Place, sources: list[Any], sized: bool) -> None:
+    def _save(self, place: Place, sources: list[Any], sized: bool, floor: bool) -> None:
         probe = self._probe
 
         def write(path: Path, meta: dict[str, Any], present: set[archive.Piece]) -> set[archive.Piece]:
@@ -122,7 +109,7 @@ class Saver:
 
         try:
             # Within a loop that another size would restart, the state after the training before it is kept.
-            self._store.save("the cell", write, keep_current=sized and bool(self.loops.trained))
+            self._store.save("the cell", write, keep_current=sized and bool(self.loops.trained), floor=floor)
         except Unmovable as error:
             self._left_out("`{}` holds {}".format(*error.args))
 

@@ -11,6 +11,7 @@ from collections.abc import Callable, Iterator, Mapping
 from contextvars import ContextVar
 from typing import Any
 
+from colabguard.files import hooks as files
 from colabguard.knobs.command import fit_argv, fit_command
 from colabguard.knobs.flags import fit_flags
 from colabguard.knobs.loading import watch_loading, watch_main_script
@@ -74,6 +75,8 @@ def start(folder: str) -> None:
         return
     probe = install(folder, "script")
     probe.arm_stacks()
+    files.install(probe)
+    files.begin()
     instrument(probe)
     if spans_nodes(sys.orig_argv, os.environ):
         probe.emit(events.SpansNodes())

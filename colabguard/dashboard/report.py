@@ -63,7 +63,10 @@ def advice(run: RunRecord) -> tuple[str, ...]:
 
 
 def resume_rows(attempt: Attempt) -> list[Row]:
-    return [("Resumed", f"Attempt {attempt.number} went on from {attempt.resumed}.")] if attempt.resumed else []
+    """Where the attempt began, with the variables and with the files."""
+    rows = [("Files", f"Attempt {attempt.number - 1}'s changes were taken back. {clip(attempt.taken_back)}.")]
+    rows *= bool(attempt.taken_back)
+    return rows + [("Resumed", f"Attempt {attempt.number} went on from {attempt.resumed}.")] * bool(attempt.resumed)
 
 
 def memory_rows(attempt: Attempt) -> list[Row]:
@@ -184,8 +187,7 @@ def _is_function(frame: Frame) -> bool:
 def _frame(frame: Frame) -> str:
     function = f"{frame.function}(), " if _is_function(frame) else ""
     place = re.sub(r"^.*/(?:(?:site|dist)-packages|lib/python3\.\d+)/", "", places.describe(frame.file, frame.line))
-    typed = re.sub(r"""get_ipython\(\)\.system\((['"])(.*)\1\)$""", r"!\2", frame.text)
-    return f"{function}{place}: {clip(typed, 160)}" if frame.text else f"{function}{place}"
+    return f"{function}{place}: {clip(places.as_typed(frame.text), 160)}" if frame.text else f"{function}{place}"
 
 
 def _stack(stack: Stack, others: int) -> str:

@@ -16,6 +16,7 @@ from typing import TYPE_CHECKING, Any
 
 import wandb
 
+from colabguard.files import journal
 from colabguard.sizing.names import kind_of
 
 if TYPE_CHECKING:
@@ -52,6 +53,14 @@ def instrument(probe: Probe) -> None:
         check(run)
         return original(run, *args, **kwargs)
 
+    def log(original: Callable[..., Any], run: Any, *args: Any, **kwargs: Any) -> Any:
+        """What a failed attempt has sent cannot be taken back, so a retry skips past it."""
+        __tracebackhide__ = True
+        if journal.current and not run.disabled and journal.current.sent(f"the wandb run {run.id}"):
+            return None
+        return original(run, *args, **kwargs)
+
+    probe.wrap(wandb.sdk.wandb_run.Run, "_log", log)
     probe.wrap(wandb.sdk.wandb_run.Run, "_finish", finish)
     probe.on_close(lambda: check(wandb.run or _borrowed.get("run")))
 

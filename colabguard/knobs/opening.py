@@ -61,7 +61,7 @@ def _opening(probe: Probe, original: Callable[..., Any], /, *args: Any, **kwargs
         before = load(path, probe.plan.batch_name)
         file = original(*args, **kwargs)
         with contextlib.suppress(OSError):
-            _after_closing(file, functools.partial(written, os.path.abspath(path), probe, before))
+            after_closing(file, functools.partial(written, os.path.abspath(path), probe, before))
         return file
     if len(args) < 8 and not kwargs.get("opener") and (copy := redirect(path, probe)) != path:
         kwargs["opener"] = lambda _, flags: os.open(copy, flags)  # so the file object keeps the user's path as its name
@@ -88,15 +88,19 @@ def _handles_sizes(frame: FrameType | None, path: str) -> bool:
     return frame is None or module.partition(".")[0] not in _CARRIERS
 
 
-def _after_closing(file: Any, callback: Callable[[], None]) -> None:
-    """The hook sits on the raw file, so that dropping the outer object still closes it at once."""
+def after_closing(file: Any, callback: Callable[[], None]) -> None:
+    """Call back once it is closed. The hook sits on the raw file, so dropping the outer one still closes it at once."""
     buffer = getattr(file, "buffer", file)
     raw = getattr(buffer, "raw", buffer)
     if isinstance(raw, io.FileIO) and raw is not file:
+        earlier = vars(raw).get("close")
 
         def close() -> None:
-            del raw.close
-            raw.close()
+            if earlier:
+                earlier()
+            else:
+                del raw.close
+                raw.close()
             if not sys.is_finalizing():
                 callback()
 

@@ -45,8 +45,11 @@ class Word:
         return None if quote else result
 
 
-def commands(text: str) -> Iterator[list[Word] | str]:
-    """Each command's words, without redirections and here-documents, and the "(" and ")" of subshells."""
+def commands(text: str, redirections: list[tuple[str, Word]] | None = None) -> Iterator[list[Word] | str]:
+    """Each command's words, without here-documents, and the "(" and ")" of subshells.
+
+    Redirections go into the list, if one is given, as they are met: each operator with its target.
+    """
     words: list[Word] = []
     documents: list[str] = []
     redirection, position = "", 0
@@ -70,6 +73,8 @@ def commands(text: str) -> Iterator[list[Word] | str]:
                 documents.append(re.sub(r"""["'\\]""", "", text[position:end]))
             elif not redirection:
                 words.append(Word(position, end, text[position:end]))
+            elif redirections is not None:
+                redirections.append((redirection, Word(position, end, text[position:end])))
             redirection, position = "", end
     if words:
         yield words

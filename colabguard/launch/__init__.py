@@ -6,16 +6,19 @@ from contextlib import AbstractContextManager
 from typing import Protocol
 
 from colabguard.dashboard import View
+from colabguard.files.undo import Undo
 from colabguard.records.run import Job, RunRecord
 from colabguard.watch import Subject
 
 
 class Launcher(Protocol):
+    files: Undo
+
     def launch(self, job: Job) -> AbstractContextManager[Subject]:
-        """Start it. Once the block is left, no process of a failed attempt is."""
+        """Take back the last attempt's files and start this one, or raise NoRetry. No failed process outlives it."""
 
     def obstacle(self, run: RunRecord) -> str | None:
-        """Why the state before the last attempt cannot be had again, which rules out a retry."""
+        """Why a retry could not find variables and files as they were where it goes on. It completes "because"."""
 
     def settle(self, run: RunRecord) -> BaseException | None:
         """The last attempt stands: keep its work, or offer what was saved. Returns the exception that it ended in."""

@@ -10,6 +10,7 @@ from typing import Any
 from colabguard.child.cell import Cell
 from colabguard.dashboard import View
 from colabguard.diagnosis import measured
+from colabguard.files.undo import Undo
 from colabguard.knobs import derived
 from colabguard.launch import choice, keys, lowered, warn
 from colabguard.launch.card import NOTABLE, Card
@@ -40,7 +41,8 @@ class CellLauncher:
         for reminder in lowered.reminders(read, shell.user_ns):
             (self._warn if run.options.keep_batch else run.note)(reminder)
         self._checkpoints = CheckpointFolder(run.options, scratch, keys.digest(cell.text.strip()), self._warn)
-        self._notebook = Notebook(cell, home, sent, view, scratch, self._checkpoints.path, card)
+        self.files = Undo(scratch.folder, keys.digest(cell.text.strip()), run)
+        self._notebook = Notebook(cell, home, sent, view, scratch, self._checkpoints.path, card, self.files)
         choice.remember_source(cell)
         self._way = way(self._notebook, run)
 
@@ -50,7 +52,7 @@ class CellLauncher:
         return keys.digest(self._key, keys.files_named(self._notebook.cell.text))
 
     def close(self) -> None:
-        with contextlib.closing(self._checkpoints):
+        with contextlib.closing(self._checkpoints), contextlib.closing(self.files):
             self._way.close()
 
     @contextlib.contextmanager

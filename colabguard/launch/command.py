@@ -14,6 +14,7 @@ from pathlib import Path
 from colabguard.child import scripts
 from colabguard.child.failures import unnoticed_shortage
 from colabguard.dashboard import View
+from colabguard.files.undo import Undo
 from colabguard.knobs.command import fit_argv
 from colabguard.launch import keys, warn
 from colabguard.launch.foreground import Foreground
@@ -38,6 +39,7 @@ class CommandLauncher:
         role = f"{os.uname().nodename}-{os.environ.get('RANK', 0)}"  # the nodes and ranks of a job share their folder
         tell = functools.partial(warn, run, view)
         self._checkpoints = CheckpointFolder(run.options, scratch, keys.digest(self._text), tell, keys.digest(role))
+        self.files = Undo(scratch.folder, keys.digest(self._text), run)
         self._input_at: int | None = None
         with contextlib.suppress(OSError):
             self._input_at = os.lseek(0, 0, os.SEEK_CUR)
@@ -45,24 +47,27 @@ class CommandLauncher:
     @contextlib.contextmanager
     def launch(self, job: Job) -> Iterator[Subject]:
         job.attempt.start = "spawn"
+        self.files.take_back(None)
         if self._input_at is not None:
             os.lseek(0, self._input_at, os.SEEK_SET)
         elif job.attempt.number > 1 and Path("/dev/stdin").is_fifo():
             job.run.note("Standard input is a pipe, so a retry does not get what the failed attempt had read from it.")
         folder = self._scratch.attempt_folder(job.plan(str(self._checkpoints.path)))
         argv = fit_argv(self._argv, os.getcwd(), Probe(str(folder), "cell"))
+        self.files.starting(self._argv)
         with Tree(terminal=sys.stdout.isatty() and sys.stderr.isatty()) as tree:
             tree.spawn(argv, {**os.environ, **scripts.environment(str(folder), os.environ)})
             yield _Command(self._text, tree, folder, self._view)
 
-    def obstacle(self, run: RunRecord) -> None:
-        return None
+    def obstacle(self, run: RunRecord) -> str | None:
+        return self.files.obstacle(None)
 
     def settle(self, run: RunRecord) -> None:
         if run.attempts[-1].evidence.succeeded:
             self._checkpoints.clear()
 
     def close(self) -> None:
+        self.files.close()
         self._checkpoints.close()
 
 

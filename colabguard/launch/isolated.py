@@ -22,7 +22,7 @@ from colabguard.records.errors import GuardError, show_as
 from colabguard.records.run import Job, RunRecord
 from colabguard.resume.options import contradiction, plan_of
 from colabguard.resume.replay import describe
-from colabguard.resume.store import Store
+from colabguard.resume.store import Store, point_of
 from colabguard.state import changes
 from colabguard.state.archive import Archive
 from colabguard.state.pickling import Lost
@@ -46,7 +46,7 @@ class Isolated(abc.ABC):
 
     name: str
     writes_inputs = False
-    _calls: Calls  # of the last launch
+    _calls: Calls  # of the last attempt
 
     def __init__(self, notebook: Notebook, run: RunRecord) -> None:
         self.notebook = notebook
@@ -78,6 +78,7 @@ class Isolated(abc.ABC):
                 self._refused.add(each.meta["serial"])
                 run.note(f"A checkpoint was not used, because {why}. That part of the cell ran again.")
         resume = next((each for each in found if each.meta["serial"] not in self._refused), None)
+        notebook.files.take_back(point_of(resume))
         planned = attempt.remedies
         if resume and attempt.number == 1:  # a checkpoint from another kernel brings its own
             attempt.remedies = plan_of(resume.meta).remedies
@@ -90,7 +91,7 @@ class Isolated(abc.ABC):
             meter = self.start(tree, task, ours, theirs, stack)
             theirs.close()
             yield (process := CellProcess(notebook, attempt, tree, folder, meter, Channel(ours)))
-        self._calls = calls = process.calls
+        calls = process.calls
         if not process.evidence:
             attempt.remedies = planned
             if calls.unloaded:
@@ -100,8 +101,10 @@ class Isolated(abc.ABC):
             if resume.meta["position"][1] or resume.meta["trained"] or attempt.number == 1:
                 run.note(f"A checkpoint was not used, because {calls.refusal}. That part of the cell ran again.")
             return
+        self._calls = calls
         process.evidence.gpu_held_by_kernel = self._held_on_gpu
         process.evidence.gpu_for_isolation = notebook.card.doubled
+        process.evidence.past_a_floor = any(each.meta.get("floor") for each in self._found())
         if resume and attempt.resumed and attempt.remedies and not attempt.changes:
             # The size lies where only a fresh start meets it.
             self._refused.update(each.meta["serial"] for each in found)
@@ -112,8 +115,9 @@ class Isolated(abc.ABC):
                 Saved(progress, f"the state when attempt {attempt.number} failed{step}", Archive(farewell.result))
             )
 
-    def obstacle(self, run: RunRecord) -> None:
-        return None
+    def obstacle(self, run: RunRecord) -> str | None:
+        usable = (each for each in self._found() if each.meta["serial"] not in self._refused)
+        return self.notebook.files.obstacle(point_of(next(usable, None)))
 
     def settle(self, run: RunRecord) -> BaseException | None:
         farewell, cause, error = self._calls.farewell, run.attempts[-1].cause, None
@@ -135,6 +139,9 @@ class Isolated(abc.ABC):
                 error = _rebuilt(farewell.pickled_error, farewell.errors[0].types[0], farewell.errors[0].message)
             show_as(error, farewell.rendered)
         return error
+
+    def _found(self) -> list[Archive]:
+        return Store(self.notebook.checkpoints, lambda _: None).found()
 
     def _offer(self, saved: Saved) -> None:
         if self._saved is None or saved.progress >= self._saved.progress:

@@ -2,8 +2,11 @@
 
 from __future__ import annotations
 
+import ast
 import builtins
 import contextlib
+import dataclasses
+import functools
 import io
 import multiprocessing
 import os
@@ -18,12 +21,20 @@ from colabguard import probe
 from colabguard.child import scripts
 from colabguard.child.cell import Executor
 from colabguard.child.failures import is_memory_failure, render
+from colabguard.files import hooks as files
+from colabguard.files import log, natives
+from colabguard.knobs import live
 from colabguard.launch.notebook import Notebook
 from colabguard.launch.snapshot import Snapshot
 from colabguard.probe.tracebacks import error_chain, hide_our_frames
-from colabguard.records import Cause
-from colabguard.records.errors import CommandFailed, show_as
+from colabguard.records import Cause, Change
+from colabguard.records.errors import CommandFailed, NoRetry, show_as
 from colabguard.records.run import Evidence, Job, RunRecord
+from colabguard.resume import store
+from colabguard.resume.loops import CannotResume
+from colabguard.resume.replay import Place
+from colabguard.state import inputs, reach, scopes
+from colabguard.state.inputs import Inputs
 from colabguard.system import interrupts
 from colabguard.system.processes import Members
 from colabguard.watch import Subject, signals
@@ -33,6 +44,23 @@ from colabguard.watch.reports import Reports
 from colabguard.watch.watchdog import Watchdog
 
 _RAISE = probe.STACK_SIGNAL + 2
+_FLOOR = "the kernel's state"  # names its mark
+
+
+@dataclasses.dataclass
+class _Floor:
+    """Where a retry starts: at the beginning, or after the last statement that must not run again."""
+
+    sent: Inputs  # what the cell reads from there on
+    snapshot: Snapshot | None
+    position: int = 0
+    line: int = 0
+    written: set[str] = dataclasses.field(default_factory=set)  # by the statements before it
+    changes: list[Change] = dataclasses.field(default_factory=list)  # with which those ran
+
+    @property
+    def point(self) -> tuple[str, int] | None:
+        return (_FLOOR, self.position) if self.position else None
 
 
 class InKernel:
@@ -42,12 +70,14 @@ class InKernel:
     writes_inputs = False
 
     def __init__(self, notebook: Notebook, run: RunRecord) -> None:
-        self._cell, self._home, self._sent = notebook.cell, notebook.home, notebook.sent
+        self._notebook, self._cell, self._home, self._files = notebook, notebook.cell, notebook.home, notebook.files
         self._view, self._scratch, self._checkpoints = notebook.view, notebook.scratch, notebook.checkpoints
-        self._sent.parkable.clear()  # it would keep memory that the cell frees
+        notebook.sent.parkable.clear()  # it would keep memory that the cell frees
         notebook.card.stale.clear()
         self._held_on_gpu = notebook.card.held
-        self._snapshot = Snapshot(notebook) if run.options.retries else None
+        self._floor = _Floor(notebook.sent, Snapshot(notebook) if run.options.retries else None)
+        self._following = contextlib.ExitStack()
+        self._effects = files.Effects()
         self._in_cell = False
         self._error: BaseException | None = None
         self._pending: type[BaseException] = KeyboardInterrupt
@@ -58,26 +88,36 @@ class InKernel:
     @contextlib.contextmanager
     def launch(self, job: Job) -> Iterator[Subject]:
         job.attempt.start = self.name
-        if self._error and self._snapshot:
+        self._attempt, floor = job.attempt, self._floor
+        if self._error and floor.snapshot:
             self._error = None
-            self._snapshot.roll_back()
+            floor.snapshot.roll_back()  # first, since the files that it drops write out what they hold
+        self._files.take_back(floor.point)
         self.folder = self._scratch.attempt_folder(job.plan(str(self._checkpoints)))
         self.members, self.meter = Members(os.getpid(), only_new=True), Meter(in_kernel=True)
         previous = signal.signal(_RAISE, self._raise)
         try:
-            with self._snapshot.following() if self._snapshot else contextlib.nullcontext():
+            with self._following:
+                if floor.snapshot:
+                    self._following.enter_context(floor.snapshot.following())
                 yield self
         finally:
             signal.signal(_RAISE, previous)
+        if isinstance(self._error, CannotResume):
+            self._error, why = None, self._error
+            raise NoRetry(f"the files that were changed before line {floor.line} must not be again, and {why}")
 
     def wait(self, watchdog: Watchdog, heartbeat: Heartbeat) -> None:
         with contextlib.closing(probe.install(str(self.folder), "cell")) as hooks, heartbeat.in_background():
+            files.install(hooks, in_kernel=True)
             self._connect(hooks, watchdog.reports)
             self._notice_questions(hooks, watchdog)
             self._error = self._run(hooks, watchdog)
 
-    def conclude(self, watchdog: Watchdog) -> Evidence:
+    def conclude(self, watchdog: Watchdog) -> Evidence | None:
         evidence, error = watchdog.evidence, self._error
+        if isinstance(error, CannotResume):
+            return None
         if error is None:
             evidence.succeeded, evidence.verdict = True, None
             return evidence
@@ -96,10 +136,12 @@ class InKernel:
         return evidence
 
     def obstacle(self, run: RunRecord) -> str | None:
-        table = self._sent.table
-        if self._sent.unmovable and any(isinstance(obj, Iterator) and not isinstance(obj, io.IOBase) for obj in table):
+        floor, sent = self._floor, self._floor.sent
+        if sent.unmovable and any(isinstance(obj, Iterator) and not isinstance(obj, io.IOBase) for obj in sent.table):
             return "the cell reads from an iterator, which cannot be wound back"
-        return self._snapshot.obstacle(run.attempts[-1].steps) if self._snapshot else None
+        natives.flush()
+        in_variables = floor.snapshot.obstacle(run.attempts[-1].steps) if floor.snapshot else None
+        return in_variables or self._files.obstacle(floor.point)
 
     def settle(self, run: RunRecord) -> BaseException | None:
         return self._error
@@ -166,17 +208,46 @@ class InKernel:
         else:
             hooks.wrap(builtins, "input", ask)
 
+    def _between(self, executor: Executor, hooks: probe.Probe, position: int) -> None:
+        """After a statement that must not run again, the state is kept anew, and a retry starts from there."""
+        if not self._effects.are_hazardous():
+            return
+        done, rest = (
+            reach.of_cell(ast.Module(part, []), self._home.shell.transform_cell)
+            for part in (self._cell.parse().body[:position], self._cell.parse().body[position:])
+        )
+        cell = dataclasses.replace(self._cell, reach=rest)
+        with interrupts.deferred(), files.unseen():
+            sent = inputs.survey(self._home, rest, [], None, {})
+            sent.parkable.clear()
+            self._following.close()
+            snapshot = Snapshot(dataclasses.replace(self._notebook, cell=cell, sent=sent))
+            self._following.enter_context(snapshot.following())
+            line = executor.statements[position].lineno
+            self._floor = _Floor(sent, snapshot, position, line, done.writes, list(hooks.changes))
+            natives.flush()
+        store.mark(log.MARK, _FLOOR, str(position))
+        self._effects = files.Effects()
+
     def _run(self, hooks: probe.Probe, watchdog: Watchdog) -> BaseException | None:
         try:
             executor = Executor(self._cell, self._home.shell, hooks, sys.displayhook)
-            self._cell.fit_inputs(self._sent, self._home.namespace, hooks)
+            floor = self._floor
+            self._cell.fit_inputs(floor.sent, self._home.namespace, hooks)
+            if floor.position:
+                live.fit_variables([(scopes.NOTEBOOK, name) for name in floor.written], self._home.namespace, hooks)
+                executor.skip_to(Place(floor.position), floor.changes, [], [])
+                self._attempt.resumed = f"line {floor.line}"
+            natives.flush()
+            files.begin(floor.sent.table)
+            self._effects = files.Effects()
             watchdog.started()
             try:
                 self._in_cell = True
-                with interrupts.handled(interrupts.interrupt):
+                with interrupts.handled(interrupts.interrupt), interrupts.never_dropped():
                     if interrupts.take():
                         raise KeyboardInterrupt
-                    executor.run()
+                    executor.run(between=functools.partial(self._between, executor, hooks))
             finally:
                 self._in_cell = False
         except BaseException as error:

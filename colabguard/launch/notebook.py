@@ -7,6 +7,7 @@ from pathlib import Path
 
 from colabguard.child.cell import Cell
 from colabguard.dashboard import View
+from colabguard.files.undo import Undo
 from colabguard.launch.card import Card
 from colabguard.state.inputs import Home, Inputs
 from colabguard.storage.scratch import Scratch
@@ -21,6 +22,7 @@ class Notebook:
     scratch: Scratch
     checkpoints: Path
     card: Card
+    files: Undo
 
 
 class NeedsKernel(Exception):

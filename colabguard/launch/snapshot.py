@@ -18,6 +18,7 @@ from typing import Any
 from colabguard.launch import card
 from colabguard.launch.notebook import Notebook
 from colabguard.records.units import GB
+from colabguard.resume.signatures import is_a
 from colabguard.state import archive, changes, registry, settings
 from colabguard.state.archive import Archive
 from colabguard.state.baseline import Baseline, Region
@@ -37,6 +38,10 @@ class Snapshot:
         self._superseded = {name: self._loosely(name) for name in superseded}
         self._checksummed: dict[int, Region] = {}  # by the id of each object that owns some of it
         self._copied_late: list[tuple[Region, Bytes]] = []
+        connections = (
+            each for each in self._sent.table if is_a(each, "sqlite3", "Connection") and not _is_closed(each)
+        )
+        self._connections = [(each, each.total_changes, each.in_transaction) for each in connections]
         self._archive: Archive | None = None
         with contextlib.suppress(Exception):  # without one, only a failure before the first step is retried
             self._archive = self._write()
@@ -50,6 +55,11 @@ class Snapshot:
             yield
 
     def obstacle(self, steps: int) -> str | None:
+        for connection, rows, uncommitted in self._connections:
+            if not _is_closed(connection) and connection.total_changes != rows and (uncommitted or _in_ram(connection)):
+                return (
+                    "the cell changed an SQLite database that is in RAM or in a transaction, of which no copy is kept"
+                )
         if self._archive is None:
             return "the weights had changed, and no copy of them could be kept" if steps else None
         regions = {region.anchor: region for region in self._checksummed.values()}
@@ -59,6 +69,9 @@ class Snapshot:
         return None
 
     def roll_back(self) -> None:
+        for connection, _, uncommitted in self._connections:
+            if not (uncommitted or _is_closed(connection)):
+                connection.rollback()
         namespace = self._namespace
         variables = self._variables | {name: find() for name, find in self._superseded.items()}
         for name in namespace.keys() - variables.keys():
@@ -138,3 +151,15 @@ class Snapshot:
                 self._copied_late += zip(regions, copies, strict=True)
                 for region in regions:
                     del self._checksummed[-1 - region.anchor]
+
+
+def _is_closed(connection: Any) -> bool:
+    with contextlib.suppress(connection.ProgrammingError):
+        return connection.total_changes < 0
+    return True
+
+
+def _in_ram(connection: Any) -> bool:
+    cursor = connection.cursor()
+    cursor.row_factory = None
+    return not cursor.execute("pragma database_list").fetchone()[2]

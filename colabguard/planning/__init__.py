@@ -54,6 +54,8 @@ def plan(attempts: Sequence[Attempt], options: Options) -> Decision:
     last = attempts[-1]
     if last.diagnosis is None:
         return Stop(larger_batch.unused_room(Case.of(attempts, options)))
+    if last.evidence.finished:
+        return Stop(("The cell had run to its end, so it did not run again. Its files are as it left them.",))
     if last.evidence.multinode:
         why = "This job spans several nodes, which must all use the same sizes. Lower them on every node."
         return Stop((why,) if last.diagnosis.cause.is_memory else ())
@@ -64,6 +66,10 @@ def plan(attempts: Sequence[Attempt], options: Options) -> Decision:
     outcome = own_share.instead_of(outcome, Case.of(attempts, options))
     if isinstance(outcome, Retry) and len(attempts) > options.retries:
         return Stop((*outcome.notes, "No retries were left. --retries N allows more."))
+    if isinstance(outcome, Retry) and last.obstacle:
+        withheld = outcome.remedies if last.cause and last.cause.is_memory else ()
+        then = " The next run of this code starts with what the retry would have changed." * bool(withheld)
+        return Stop((f"There was no retry, because {last.obstacle}.{then}",), withheld)
     return outcome.stop() if isinstance(outcome, Case) else outcome
 
 
@@ -78,8 +84,10 @@ def is_undersized(attempts: Sequence[Attempt], options: Options) -> bool:
 
 
 def worth_remembering(attempts: Sequence[Attempt]) -> Plan:
-    """The last attempt's remedies, without the ceilings for sizes that only earlier attempts had."""
+    """The remedies that worked or were withheld, without the ceilings for sizes that only earlier attempts had."""
+    last = attempts[-1]
+    remedies = getattr(last.decision, "withheld", ()) if last.diagnosis else last.remedies
     passing = {ceiling.new for attempt in attempts for ceiling in Plan(attempt.remedies).ceilings}
     passing -= {knob.value for knob in attempts[0].knobs}
-    kept = (each for each in attempts[-1].remedies if not (isinstance(each, Ceiling) and each.old in passing))
-    return Plan(tuple(kept), attempts[-1].facts)
+    kept = (each for each in remedies if not (isinstance(each, Ceiling) and each.old in passing))
+    return Plan(tuple(kept), last.facts)

@@ -12,7 +12,7 @@ from colabguard.records.remedies import NoHooks
 def propose(case: Case) -> Case | Decision:
     if not case.diagnosis.own_fault:
         return case
-    if NoHooks() in case.remedies or case.attempt.evidence.finished:
+    if NoHooks() in case.remedies:
         return case.stop()
     note = "The cell ran again as written, with its sizes unwatched. Please report the fault, with this text."
     return replace(case, remedies=(NoHooks(),)).noting(note).retry()

@@ -21,7 +21,7 @@ def instead_of(outcome: Case | Decision, case: Case) -> Case | Decision:
             return outcome
         if outcome.suspect and attempt.in_force(outcome.suspect) < outcome.suspect.value:
             return outcome  # the size is ours already, and not worth the protection
-    if attempt.evidence.command or attempt.seconds > LONGEST_REPEATED:
+    if attempt.evidence.command or attempt.evidence.past_a_floor or attempt.seconds > LONGEST_REPEATED:
         return outcome
     demand = (diagnosis.held or 0) + (diagnosis.requested or 0)
     need = max(demand, sum(attempt.memory.values()))

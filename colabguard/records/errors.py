@@ -13,6 +13,10 @@ class GuardError(RuntimeError):
         return [f"\x1b[0;31m{type(self).__name__}\x1b[0m: {self}"]
 
 
+class NoRetry(Exception):
+    """A retry cannot find variables and files as they were at any point. The message completes "because"."""
+
+
 class CommandFailed(GuardError):
     """A shell command of the cell died, or the cell's last command failed."""
 

@@ -32,6 +32,7 @@ class Retry(Decision):
 @dataclass(frozen=True)
 class Stop(Decision):
     notes: tuple[str, ...] = ()
+    withheld: tuple[Remedy, ...] = ()  # those of a retry that cannot be made, for the user's own
 
 
 @dataclass(frozen=True)

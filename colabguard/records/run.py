@@ -135,6 +135,7 @@ class Evidence:
     nan_since: int | None = None  # the step since which the loss has been NaN
     gpu_held_by_kernel: int = 0
     gpu_for_isolation: int = 0  # what the cell would have had besides, in the kernel
+    past_a_floor: bool = False  # a statement that must not run again lies behind it, so it cannot start over
     gpu_held_before: tuple[int, ...] = ()  # per GPU, by anyone, when the attempt began
     placed: list[Placed] = field(default_factory=list, metadata=TRANSIENT)
     multinode: bool = False  # the job runs on several machines
@@ -176,6 +177,8 @@ class Attempt:
     knobs: list[Knob] = field(default_factory=list, repr=False)  # all that were found, with their values as written
     active: list[Knob] = field(default_factory=list, repr=False)  # those of the sink that delivered last
     resumed: str | None = None  # "line 5, after 4 iterations"
+    taken_back: str = ""  # of the files that the attempt before it changed: "1 new, 20 moved: out, a.jpg and more"
+    obstacle: str | None = None  # why no retry can follow it; it completes "because"
     activity: Activity = Activity.STARTING
     progress: Progress = Progress()
     curve: Curve = field(default_factory=Curve, repr=False)

@@ -53,6 +53,7 @@ class Call:
         self.name = name_of_call(probe, what, self.rank)
         self._folder = Path(probe.plan.checkpoint_dir or probe.folder)
         self._store = self._store_of(self.rank)
+        self._store.begin()
         self._pace = store.Pace(probe.plan.checkpoint_every, lambda: self._estimate(size))
         self.found = self._newest(ranks)
 
@@ -79,7 +80,8 @@ class Call:
 
     def resumed(self, text: str) -> None:
         """Report that the call goes on from what was loaded, as in "step 120 of trainer.train()"."""
-        self._store.current = self.found.path if self.found else None
+        if self.found:
+            self._store.go_on(self.found)
         self._probe.emit(events.Resumed(text))
 
     def restarted(self, why: str) -> None:

@@ -13,6 +13,7 @@ from collections import deque
 from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
+from colabguard.files.hooks import Effects
 from colabguard.knobs.derived import names_in
 from colabguard.probe import Gauge, Probe
 from colabguard.resume import loop_head, signatures
@@ -38,11 +39,11 @@ class Loops:
         namespace: dict[str, Any],
         probe: Probe,
         pace: Pace,
-        save: Callable[[Place, list[Any], bool], object],
+        save: Callable[[Place, list[Any], bool, bool], object],
         digest: Callable[[Any], int],
         left_out: Callable[[str], object],
     ) -> None:
-        """`save` also gets the loop's sources, and whether that checkpoint is of no use with another batch size."""
+        """`save` also gets the loop's sources, whether another batch size spoils it, and whether it is a floor."""
         self._namespace, self._probe, self._pace, self._write, self._digest = namespace, probe, pace, save, digest
         self._left_out = left_out
         self.place = Place(0)
@@ -53,6 +54,7 @@ class Loops:
         self._replayable = self._sized = False
         self._random_now: settings.Values = {}
         self._next_look = 0.0
+        self._since_statement, self._since_save = Effects(), Effects()
         setattr(builtins, _HOOK, self)
         probe.on_close(lambda: delattr(builtins, _HOOK))
 
@@ -94,8 +96,15 @@ class Loops:
             self.trained.append(position - 1)
         self.place, self._sources = Place(position), []
         # A failure in evaluation should not repeat the training before it, which is worth a tenth of a second.
-        if self._pace.is_due(0.0, 0.1) if trained else self._pace.is_due(10.0):
-            self._save(sized=False)
+        is_due = self._pace.is_due(0.0, 0.1) if trained else self._pace.is_due(10.0)
+        effects = self._since_statement
+        if (
+            (floor := effects.are_hazardous())
+            or is_due
+            or (effects.left_the_machine() and self._pace.is_affordable(0.1))
+        ):
+            self._save(sized=False, floor=floor)
+        self._since_statement = Effects()
 
     def tick(self) -> bool:
         """Before each test of a while loop."""
@@ -106,7 +115,7 @@ class Loops:
         if time.monotonic() >= self._next_look:
             self._next_look = time.monotonic() + (0 if self._probe.plan.checkpoint_every == 0 else 0.01)
             self._probe.gauges[Gauge.LOOP_DONE] = self.place.iterations
-            if self._pace.is_due():
+            if self._is_due():
                 self._save(sized=False)
         return True
 
@@ -146,7 +155,7 @@ class Loops:
             self.place.iterations = self._probe.gauges[Gauge.LOOP_DONE] = count()
             quick = time.monotonic() - began < 0.01 and self._probe.plan.checkpoint_every != 0
             length = min(2 * length, 4096) if quick else max(length // 4, 1)
-            if not self._pace.is_due():
+            if not self._is_due():
                 continue
             if self._is_certain():
                 self._save(*() if all(each.is_indexed() for each in self._sources) else last, sized=self._sized)
@@ -154,17 +163,21 @@ class Loops:
                 self._replayable = False
                 self._left_out(f"the remaining items of the loop on line {self._line} are not certain")
 
+    def _is_due(self) -> bool:
+        return self._pace.is_due() or (self._since_save.are_hazardous() and self._pace.is_affordable())
+
     def _is_certain(self) -> bool:
         return self._replayable and all(each.is_certain() for each in self._sources)
 
-    def _save(self, *last: Any, sized: bool) -> None:
+    def _save(self, *last: Any, sized: bool, floor: bool = False) -> None:
         with self._pace.saving():
             try:
                 self.place.last_item = self._digest(*last) if last else None
             except Exception:  # it cannot be pickled, so a resumed loop could not be checked
                 self._replayable = False
             else:
-                self._write(self.place, [each.saved() for each in self._sources], sized)
+                self._write(self.place, [each.saved() for each in self._sources], sized, floor)
+        self._since_save = Effects()
 
     def _noted(self, source: ast.expr, use: str) -> ast.expr:
         call = _call("source", ast.Constant(use), *[] if self.place.iterations else [source])

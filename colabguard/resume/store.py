@@ -1,7 +1,8 @@
 """The checkpoints of one cell, or of one call that trains, in two files that take turns.
 
 While one is being written the other is whole, and a checksum tells which. Reusing two names also keeps a Drive's
-bin from filling up.
+bin from filling up. A third file is the floor: the checkpoint after the last statement that must not run again. It
+stays, since the later ones may be of no use with another size.
 """
 
 from __future__ import annotations
@@ -12,7 +13,9 @@ from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
 
+from colabguard.files import journal, log
 from colabguard.resume import released
+from colabguard.state import registry
 from colabguard.state.adapters import Unmovable
 from colabguard.state.archive import Archive, Damaged, Piece
 from colabguard.system import interrupts
@@ -25,7 +28,7 @@ class Store:
     """`pattern` is the files' name, with {} for their letter. `note` is told of those that are passed over."""
 
     def __init__(self, folder: Path | str, note: Callable[[str], object], pattern: str = "{}.checkpoint") -> None:
-        self._paths = [Path(folder, pattern.format(letter)) for letter in "ab"]
+        self._paths = [Path(folder, pattern.format(letter)) for letter in "abc"]
         self._note = note
         self.current: Path | None = None  # the one that was last written or gone on from, and is kept longest
         self._serial: int | None = None
@@ -46,18 +49,19 @@ class Store:
                 checkpoint.verify()
                 yield checkpoint
 
-    def save(self, what: str, write: Write, *, keep_current: bool = False) -> bool:
+    def save(self, what: str, write: Write, *, keep_current: bool = False, floor: bool = False) -> bool:
         """A disk that refuses costs the checkpoint, not the run. With `keep_current`, the next replaces this one."""
         if self._serial is None:
             found = self.found()
             self._serial = found[0].meta["serial"] if found else 0
             self.current = self.current or (found[0].path if found else None)
-        path = self._paths[self.current == self._paths[0]]
+        path = self._paths[2 if floor else self.current == self._paths[0]]
         self._serial += 1
+        mark(log.MARK, str(path), str(self._serial))
         try:
             path.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
             with interrupts.deferred():
-                meta = {"format": released.FORMAT, "serial": self._serial}
+                meta = {"format": released.FORMAT, "serial": self._serial, "floor": floor}
                 self._present[path] = write(path, meta, self._present.pop(path, set()))
         except Unmovable:  # the caller knows whether that is worth a word
             raise
@@ -67,9 +71,20 @@ class Store:
             why = getattr(error, "strerror", None) or str(error)[:200]
             self._note(f"A checkpoint of {what} could not be written, and it went on without: {why}")
             return False
-        if not keep_current:
+        if not (keep_current or floor):
             self.current = path
         return True
+
+    def begin(self) -> None:
+        """A call begins, whose checkpoints these are."""
+        mark(log.CALLED, str(self._paths[0].with_suffix("")))
+
+    def go_on(self, checkpoint: Archive) -> None:
+        """The call goes on from it, so the files that it had written by then come back."""
+        self.current = checkpoint.path
+        if journal.current:
+            journal.current.go_on(str(checkpoint.path))
+            mark(log.MARK, str(checkpoint.path), str(checkpoint.meta["serial"]))
 
     def drop_others(self) -> None:
         for path in self._paths:
@@ -101,12 +116,29 @@ class Pace:
         # Well under 1%, since one checkpoint may cost more than the one before.
         return unsaved >= least and (self._cost or self._estimate()) <= unsaved / 150 + allowance
 
+    def is_affordable(self, allowance: float = 0.0) -> bool:
+        """True if a checkpoint that would spare more than time costs at most a tenth of the unsaved work."""
+        return (self._cost or self._estimate()) <= (time.monotonic() - self._last) / 10 + allowance
+
     @contextlib.contextmanager
     def saving(self) -> Iterator[None]:
         began = time.monotonic()
         yield
         self._last = time.monotonic()
         self._cost = self._last - began
+
+
+def mark(kind: str, name: str, other: str = "") -> None:
+    """Note how the files are at a point that a retry may go on from."""
+    if journal.current:
+        for flush in registry.adapters().flushers:
+            flush()
+        journal.current.mark(kind, name, other)
+
+
+def point_of(checkpoint: Archive | None) -> tuple[str, int] | None:
+    """What its mark is called."""
+    return (str(checkpoint.path), checkpoint.meta["serial"]) if checkpoint else None
 
 
 def read(path: Path) -> Archive:

@@ -10,11 +10,13 @@ import tempfile
 from collections.abc import Iterator
 from pathlib import Path
 
+from colabguard.records.errors import GuardError, NoRetry
 from colabguard.records.plan import Plan
 from colabguard.system import places
 
 # It waits for the end of a pipe that the kernel holds. The second try takes what a dying cell wrote meanwhile.
 _JANITOR = 'read -r _; rm -rf -- "$@"; sleep 1; rm -rf -- "$@"'
+_LEAST_ROOM = 2**18  # bytes, for plans, events and gauges
 
 
 class Scratch:
@@ -26,8 +28,11 @@ class Scratch:
     def attempt_folder(self, plan: Plan) -> Path:
         self._count += 1
         folder = self.folder / str(self._count)
-        folder.mkdir(mode=0o700)
-        plan.write(folder)
+        try:
+            folder.mkdir(mode=0o700)
+            plan.write(folder)
+        except OSError as error:
+            raise NoRetry(f"nothing could be written to the temporary folder ({error.strerror})") from None
         return folder
 
 
@@ -46,10 +51,15 @@ def _make() -> Path:
     for parent in _parents():
         try:
             os.makedirs(parent, mode=0o700, exist_ok=True)
+            with tempfile.TemporaryFile(dir=parent, buffering=0) as trial:  # a full disk still makes folders
+                os.posix_fallocate(trial.fileno(), 0, _LEAST_ROOM)
             return Path(tempfile.mkdtemp(prefix="colabguard-", dir=parent)).resolve()
         except OSError as error:
             problem = error
-    raise OSError(f"ColabGuard found no room for a temporary folder ({problem}). Free some disk, or set TMPDIR.")
+    raise GuardError(
+        f"Nothing was run: ColabGuard found no room for a temporary folder ({problem and problem.strerror}). "
+        "Free some disk, or set TMPDIR to a folder that has room."
+    )
 
 
 def _parents() -> Iterator[str]:

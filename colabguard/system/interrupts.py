@@ -4,8 +4,10 @@ from __future__ import annotations
 
 import contextlib
 import signal
+import sys
 import threading
 from collections.abc import Callable, Iterator
+from typing import Any
 
 _held: list[None] = []
 
@@ -41,6 +43,31 @@ def held() -> Iterator[None]:
             yield
     finally:
         _held.clear()
+
+
+@contextlib.contextmanager
+def never_dropped() -> Iterator[None]:
+    """Meanwhile an interrupt that lands in a finalizer, where Python would only print it, comes again."""
+    previous, timers = sys.unraisablehook, list[threading.Timer]()
+
+    def again(unraisable: Any) -> None:
+        if not issubclass(unraisable.exc_type, KeyboardInterrupt):
+            return previous(unraisable)
+        timers.append(threading.Timer(0.01, _interrupt_main))  # raised here, it would be dropped too
+        return timers[-1].start()
+
+    sys.unraisablehook = again
+    try:
+        yield
+    finally:
+        if sys.unraisablehook is again:
+            sys.unraisablehook = previous
+        for timer in timers:
+            timer.join()
+
+
+def _interrupt_main() -> None:
+    signal.pthread_kill(threading.main_thread().ident or 0, signal.SIGINT)
 
 
 def hold() -> None:

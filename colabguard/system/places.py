@@ -66,6 +66,11 @@ def local_variables(frame: FrameType) -> dict[str, Any]:
     return variables
 
 
+def as_typed(line: str) -> str:
+    """A cell's line, with `!command` in place of what IPython makes of it."""
+    return re.sub(r"""get_ipython\(\)\.system\((['"])(.*)\1\)$""", r"!\2", line)
+
+
 def describe(filename: str, line: int | None = None) -> str:
     """A place as the report names it: `train.py, line 3`, or just `line 3` in a cell."""
     if is_cell(filename):

@@ -21,11 +21,13 @@ class Subject(Target, Protocol):
         """The watchdog's evidence, with how it ended. None if it turned back before it ran any of the cell."""
 
 
-def watch(subject: Subject, job: Job, draw: Callable[[], object], is_undersized: Callable[[], bool]) -> Evidence | None:
+def watch(
+    subject: Subject, job: Job, chores: list[Callable[[], object]], is_undersized: Callable[[], bool]
+) -> Evidence | None:
     def make_way() -> None:
         if job.measures and not subject.meter.own and is_undersized():
             watchdog.end(Cause.UNDERSIZED)
 
     with Watchdog(subject, job) as watchdog:
-        subject.wait(watchdog, Heartbeat(job.run, draw, make_way))
+        subject.wait(watchdog, Heartbeat(job.run, *chores, make_way))
     return subject.conclude(watchdog)

@@ -33,4 +33,4 @@ def test_one_attempt_gives_what_the_rescue_gave(new_kernel, name):
     run = program.guard(kernel)
     assert [each["cause"] for each in run["attempts"]] == [None], run["notes"]
     assert program.result(kernel) == about["result"]
-    assert any("fitted last time" in note for note in run["notes"])
+    assert any("found last time" in note for note in run["notes"])

@@ -22,7 +22,13 @@ from colabguard.resume.calls import Call, State
 from colabguard.state import settings
 
 MOST_CALLS = 50  # from one line. A loop that makes more is better resumed as a loop.
-_NOT_STATE = {"params", "append", "verbose", "min_delta"}  # the last gets its sign after the first epoch
+_NOT_STATE = {
+    "params",
+    "append",
+    "append_header",
+    "verbose",
+    "min_delta",
+}  # the last gets its sign after the first epoch
 _calls: weakref.WeakKeyDictionary[Probe, Counter[str]] = weakref.WeakKeyDictionary()
 
 
