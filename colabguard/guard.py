@@ -14,11 +14,10 @@ from colabguard import dashboard, diagnosis, planning, preview
 from colabguard.diagnosis.own_fault import of_own_fault
 from colabguard.launch.command import CommandLauncher
 from colabguard.probe.tracebacks import error_chain
-from colabguard.records import Cause, units
+from colabguard.records import Cause, secrets, units
 from colabguard.records.errors import GuardError, interrupted
 from colabguard.records.options import Options
 from colabguard.records.run import Attempt, Evidence, Status
-from colabguard.records.secrets import redacted
 from colabguard.run import Run
 from colabguard.storage import remembered, runs
 from colabguard.storage.scratch import scratch
@@ -105,8 +104,9 @@ def _conclude(run: Run) -> None:
 
 def _new_run(text: str, options: Options) -> Run:
     machine = profile()
-    title = next((line.strip() for line in text.splitlines() if line.strip()), "")
-    run = Run(machine, machine.default_limit(), options.retries + 1, redacted(title[:2000])[:200], options=options)
+    secrets.learn_text(text)
+    title = secrets.redacted(next((line.strip() for line in text.splitlines() if line.strip()), "")[:2000])
+    run = Run(machine, machine.default_limit(), options.retries + 1, title[:200], options=options)
     if options.ram_limit and options.ram_limit > machine.ram_free:
         run.note(f"--ram-limit is more than the {units.size(machine.ram_free)} that is free, so less was allowed.")
     else:

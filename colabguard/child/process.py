@@ -156,7 +156,7 @@ class _Child:
                 self._in_cell = True
                 self._take_pending_interrupt()
                 with interrupts.never_dropped():
-                    executor.run(saver.loops, saver.loops.between_statements)
+                    executor.run(saver.loops, saver.between_statements)
             finally:
                 self._in_cell = False
         except CannotResume:

@@ -12,11 +12,12 @@ from colabguard.child.assignment import Assignment
 from colabguard.child.cell import Executor
 from colabguard.knobs import live
 from colabguard.probe import Probe
-from colabguard.records import Change, codec
+from colabguard.records import Change, codec, secrets
 from colabguard.resume import options, store
 from colabguard.resume.identity import CellIdentity
 from colabguard.resume.loops import CannotResume, Loops
 from colabguard.resume.replay import Place, describe
+from colabguard.resume.secret_origins import SecretOrigins
 from colabguard.state import archive, changes, scopes, settings
 from colabguard.state.adapters import Unmovable
 from colabguard.state.baseline import Baseline
@@ -45,11 +46,18 @@ class Saver:
     def prepare(self, make_executor: Callable[[], Executor]) -> Executor:
         """Bring the variables to where the cell starts, with the sizes of this attempt."""
         executor = make_executor()
+        secrets.learn_variables({name: self._namespace.get(name) for name in self._job.cell.reach.reads})
+        self._origins = SecretOrigins(executor.statements, self._job.cell.filename, self._namespace)
         self._lines = [statement.lineno for statement in executor.statements]
         self._job.cell.fit_inputs(self.baseline.inputs, self._namespace, self._probe)
         if self._job.resume:
             self._resume(self._job.resume, executor)
         return executor
+
+    def between_statements(self, position: int) -> None:
+        if self._job.lasting:
+            self._origins.after(position - 1)
+        self.loops.between_statements(position)
 
     def entries(self, extras: dict[str, Any]) -> list[changes.Entry]:
         cell = self._job.cell
@@ -72,6 +80,11 @@ class Saver:
         others, replaced = self._identity.compare(meta) if self._identity else ([], [])
         if others:
             raise CannotResume(f"it was made from other inputs ({_listed(others)})")
+        self._origins.positions = meta.get("secret origins", [])
+        if source.lacks_secrets:
+            self._origins.fetch_again(self._origins.positions, meta["trained"])
+            if (source := store.read(path)).lacks_secrets:
+                raise CannotResume("it holds no secrets, and one that the cell had could not be had again")
         for drop_gradients in libraries.hooks("drop_gradients"):  # the checkpoint brings its own
             drop_gradients(self.baseline.table)
         modules = set(sys.modules)
@@ -95,6 +108,7 @@ class Saver:
         def write(path: Path, meta: dict[str, Any], present: set[archive.Piece]) -> set[archive.Piece]:
             if foreign_threads(users_only=True):
                 raise Unmovable("the cell", "a running thread")
+            secrets.learn_variables({name: self._namespace.get(name) for name in self._job.cell.reach.writes})
             entries = [*self.entries({"place": place}), ("essential", _SOURCES, sources)]
             meta |= {
                 **self.meta(),
@@ -102,6 +116,7 @@ class Saver:
                 **(self._identity.meta(entries) if self._identity else {}),
                 "position": [place.statement, place.iterations],
                 "line": self._lines[place.statement],
+                "secret origins": self._origins.positions,
                 "trained": self.loops.trained,
                 "changes": codec.encode(probe.changes),
             }

@@ -20,7 +20,7 @@ from colabguard.knobs.parsers import watch_parsers
 from colabguard.knobs.programs import is_installer, is_tool, spans_nodes
 from colabguard.probe import ENVIRONMENT, Probe, install
 from colabguard.probe.tracebacks import error_chain, hide_our_frames
-from colabguard.records import events
+from colabguard.records import events, secrets
 from colabguard.system.places import BOOT
 
 _POPEN = (
@@ -41,6 +41,8 @@ _untouched = ContextVar("untouched", default=False)
 
 def instrument(probe: Probe) -> None:
     """Until the probe closes, fit the modules, flags, config files and commands that this process uses."""
+    secrets.pool_in(os.path.dirname(probe.folder))
+    probe.wrap(os, "putenv", _putting)
     if not probe.hooked:
         return
     watch_loading(probe)
@@ -92,6 +94,12 @@ def _uncaught(probe: Probe, hook: Callable[..., Any], kind: Any, error: BaseExce
         probe.emit(events.Raised(os.getppid(), error_chain(error)))
     probe.ran_short(error)
     hook(kind, error, error.__traceback__)
+
+
+def _putting(original: Callable[..., None], name: Any, value: Any) -> None:
+    __tracebackhide__ = True
+    original(name, value)
+    secrets.learn(os.fsdecode(name), os.fsdecode(value), in_environment=True)
 
 
 def _system(probe: Probe, original: Callable[..., int], command: Any) -> int:

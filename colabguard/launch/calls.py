@@ -17,10 +17,11 @@ from typing import Any
 from colabguard.child.assignment import Farewell
 from colabguard.child.channel import Channel
 from colabguard.launch.foreground import Foreground
+from colabguard.records import secrets
 from colabguard.records.run import Activity, Attempt
 from colabguard.state.rebuilding import Call
 from colabguard.state.standard import bare_exception
-from colabguard.system import interrupts
+from colabguard.system import colab, interrupts
 from colabguard.system.memory import SystemMemory
 from colabguard.watch.heartbeat import Heartbeat
 from colabguard.watch.watchdog import RESERVE, Watchdog
@@ -120,7 +121,9 @@ class Calls:
     def input(self, prompt: str, hidden: bool) -> str:
         self._view.before_output(prompt or " ")
         with self._watchdog.asking(), self._heartbeat.in_background(), interrupts.handled(interrupts.interrupt):
-            return getpass.getpass(prompt) if hidden else builtins.input(prompt)
+            answer = getpass.getpass(prompt) if hidden else builtins.input(prompt)
+        secrets.learn("password" * hidden, answer)
+        return answer
 
     def colab(self, module: str, name: str, args: Any, kwargs: Any, folder: str) -> tuple[Any, dict[str, str]]:
         """Made in the cell's working directory. Returns its value and the environment variables that it set."""
@@ -131,6 +134,8 @@ class Calls:
                 value = getattr(importlib.import_module(module), name)(*args, **kwargs)
         finally:
             os.chdir(ours)
+        if module == colab.SECRETS and isinstance(value, str):
+            secrets.learn("secret", value, in_environment=True)
         return value, dict(os.environ.items() - before.items())
 
     def open_descriptor(self, descriptor: int) -> int:

@@ -22,7 +22,7 @@ from pathlib import Path
 from typing import Any
 
 from colabguard.probe import Probe
-from colabguard.records import events
+from colabguard.records import events, secrets
 from colabguard.resume import options, store
 from colabguard.resume.aspects import Aspect
 from colabguard.resume.identity import name_of_call
@@ -30,6 +30,7 @@ from colabguard.state import archive, settings, stored_names
 from colabguard.state.memory import Span
 from colabguard.state.pickling import Pickler, Spans
 from colabguard.state.unpickling import unpickler
+from colabguard.system import places
 
 State = dict[str, Any]
 _MAIN = "namespace"
@@ -67,6 +68,9 @@ class Call:
             aspect.let_go()
         if not self.found:
             return None
+        if self.found.lacks_secrets:
+            secrets.learn_variables(places.users_variables())
+            self.found = store.read(self.found.path)
         try:
             if changed:
                 why: str | None = _ASPECTS[changed[0]]
@@ -97,7 +101,9 @@ class Call:
         def write(path: Path, meta: State, present: set[archive.Piece]) -> set[archive.Piece]:
             spans, payload, namespace = Spans(), io.BytesIO(), _notebooks(_MAIN)
             pickler = Pickler(payload, namespace, lambda obj: _refer(obj, spans, namespace))
-            pickler.dump({"random": settings.read(only_random=True), **state()})
+            saved = {"random": settings.read(only_random=True), **state()}
+            secrets.learn_variables(places.users_variables())
+            pickler.dump(saved)
             if pickler.problems:
                 raise pickle.PicklingError(f"its state holds {pickler.problems[0]}")
             meta |= {**notes, **options.meta_of(self._probe), "identity": identity}

@@ -20,6 +20,8 @@ from typing import IO, Any
 
 import xxhash
 
+from colabguard.records import secrets
+from colabguard.state import masks
 from colabguard.state.memory import CHUNK, Bytes, Span, memory_at, merge
 
 VERSION = 1
@@ -42,7 +44,7 @@ def write(
     meta: dict[str, Any],
     present: set[Piece] | None = None,
 ) -> set[Piece]:
-    """Write an archive. With `present`, the pieces that the file is known to hold, it is also checksummed."""
+    """Write an archive. With `present`, the pieces that the file holds, it is a checkpoint: checksummed and masked."""
     pieces: list[Piece] = []
     layout: list[Any] = [None] * len(spans)
     with open(os.open(path, os.O_WRONLY | os.O_CREAT, 0o600), "wb") if isinstance(path, Path) else path as file:
@@ -67,9 +69,12 @@ def write(
                 end = put(end, chunk)
         pickle_at = end
         payload.seek(0)
-        while chunk := payload.read(CHUNK):
+        masking = masks.Masking() if present is not None else None
+        for chunk in masking.chunks(payload, CHUNK) if masking else iter(lambda: payload.read(CHUNK), b""):
             end = put(end, chunk)
         index = {"version": VERSION, "pickle": pickle_at, "spans": layout, "pieces": pieces, "meta": meta}
+        if masking:
+            index |= {"meta": masking.json(meta), "masks": masking.used}
         text = json.dumps(index).encode()
         file.seek(end)
         file.write(text + _FOOTER.pack(xxhash.xxh3_64_intdigest(text), len(text), _MAGIC))
@@ -103,7 +108,11 @@ class Archive:
         except Damaged:
             self.close()
             raise
+        self._secrets = masks.secrets_behind(index.get("masks", ()))
+        self.lacks_secrets = None in self._secrets.values()
         self.meta: dict[str, Any] = index["meta"]
+        if self._secrets:
+            self.meta = secrets.map_texts(lambda text: masks.unmasked(text, self._secrets), self.meta)
         self.pieces: set[Piece] = {tuple(piece) for piece in index["pieces"]}
         self._pickle_at: int = index["pickle"]
         self._layout: list[list[int]] = index["spans"]
@@ -116,7 +125,9 @@ class Archive:
     def payload(self) -> IO[bytes]:
         self._segments.clear()
         self._file.seek(self._pickle_at)
-        return self._file
+        if self.lacks_secrets:
+            raise Damaged("it holds no secrets, and one that the code had was not given again")
+        return io.BytesIO(masks.unmasked(self._file.read(), self._secrets)) if self._secrets else self._file
 
     def bytes_of(self, number: int) -> Bytes:
         begin, whole, offset, size, overlaps = self._layout[number]

@@ -10,6 +10,7 @@ import tempfile
 from collections.abc import Iterator
 from pathlib import Path
 
+from colabguard.records import secrets
 from colabguard.records.errors import GuardError, NoRetry
 from colabguard.records.plan import Plan
 from colabguard.system import places
@@ -43,6 +44,9 @@ def scratch() -> Iterator[Scratch]:
         stack.callback(shutil.rmtree, folder, ignore_errors=True)
         stack.enter_context(_janitor(folder))
         stack.callback(shutil.rmtree, folder, ignore_errors=True)  # while the janitor still stands by
+        (folder / secrets.POOL).touch(0o600)
+        secrets.pool_in(folder)
+        stack.callback(secrets.known)  # what the run's processes have learned, before their file goes
         yield Scratch(folder)
 
 

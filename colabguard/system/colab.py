@@ -8,6 +8,7 @@ from pathlib import Path
 
 EXTENSION = "google.colab"  # it brings magics, import hooks and formatters
 COMMANDS = "google.colab._system_commands"  # %shell and %%shell end in its _run_command()
+SECRETS = "google.colab.userdata"
 _MOUNT_POINTS = (Path("/content/drive"), Path("/content/gdrive"))
 _TOP_FOLDERS = ("MyDrive", "My Drive", "Shareddrives", "Shared drives")
 

@@ -45,6 +45,12 @@ def users_frame() -> FrameType | None:
     return frame
 
 
+def users_variables() -> dict[str, Any]:
+    """Those that the innermost frame of the user's code can see."""
+    frame = users_frame()
+    return {**frame.f_globals, **local_variables(frame)} if frame else {}
+
+
 def called_by_user() -> bool:
     """True if no library stands between the user's code and ours."""
     frame = sys._getframe(1)
