@@ -42,6 +42,7 @@ bench: $(VENV)/.test .venv-card/.ready
 	-$(BIN)/python benchmarks/rescue.py
 	-$(BIN)/python benchmarks/overhead.py
 	-$(BIN)/python benchmarks/state.py
+	-$(BIN)/python benchmarks/many_files.py
 	-$(BIN)/python benchmarks/keep_batch.py
 	-$(BIN)/python benchmarks/dashboard.py
 	-$(BIN)/python benchmarks/diagnosis.py

@@ -153,7 +153,7 @@ class Hooks:
     # Events
 
     def _opening(self, file: Any, _: object, flags: int) -> None:
-        if type(file) is int:
+        if self.journal.thread.busy or type(file) is int:
             return
         if not flags & _WRITES:
             self._looking(file)
@@ -198,7 +198,7 @@ class Hooks:
         if not how:
             return original(*args, **kwargs)
         journal = self.journal
-        writing = journal.writing(file, how, at_once=True)
+        writing = None if journal.adding(file) else journal.writing(file, how, at_once=True)
         was_busy, journal.thread.busy = journal.thread.busy, True
         try:
             opened = original(*args, **kwargs)

@@ -29,6 +29,7 @@ T = TypeVar("T")
 DATABASE, HELD = "database", "held"  # kinds of editing: through SQLite; by a library that keeps part of it in RAM
 _FILES = (io.FileIO, io.BufferedWriter, io.BufferedRandom, io.TextIOWrapper)
 _MOST_REMEMBERED = 10_000
+_MANY = 1000  # new files, after which more in the same folders are not followed until they are closed
 _MOST_REOPENINGS = 1000  # of one file that are logged, after which it counts as open for good
 
 current: Journal | None = None
@@ -73,6 +74,7 @@ class Journal:
         self._reopened: Counter[tuple[str, int]] = Counter()
         self._sought: set[str] = set()
         self._folders: dict[str, str] = {}
+        self._made, self._last_folder, self._filling = 0, "", dict[str, str]()
         self._last_move: tuple[str, int] | None = None
 
     def begin(self, inputs: Iterable[Any] | None = None) -> None:
@@ -111,6 +113,21 @@ class Journal:
 
     # Changes
 
+    def adding(self, file: Any) -> bool:
+        """A quick way for one more of very many new files. False if it is none, and `writing` must be called."""
+        if not self._filling or self.thread.busy or not self.is_recording():
+            return False
+        try:
+            file = os.fspath(file)
+            folder, _, name = (file if file[0] == "/" else f"{os.getcwd()}/{file}").rpartition("/")
+            real = self._filling.get(folder)
+            if real is None or self._last_move or os.access(file, os.F_OK, follow_symlinks=False):
+                return False
+        except (OSError, ValueError, TypeError, IndexError):
+            return False
+        self.log.write(log.MADE, f"{real}/{name}")
+        return True
+
     @_quietly
     def writing(self, file: Any, how: str, *, at_once: bool = False) -> Writing | None:
         """It is about to be opened. With `at_once`, the caller will tell the result whether it was."""
@@ -125,6 +142,9 @@ class Journal:
         except FileNotFoundError:
             for each in contents.database_files(path) if how == DATABASE else (path,):
                 self.log.write(log.MADE, each)
+            self._made += 1
+            if self._made > _MANY and self._folders.get(self._last_folder) == os.path.dirname(path):
+                self._filling[self._last_folder] = os.path.dirname(path).rstrip("/")
             return Writing(self, path, self._counts[Count.MARKS])
         if not stat.S_ISREG(status.st_mode):
             return None
@@ -166,13 +186,14 @@ class Journal:
         self.log.write(log.MOVED, source, target)
         self._last_move = source, status.st_ino
         if not stat.S_ISREG(status.st_mode):
-            self._folders.clear()
+            self._forget_folders()
 
     @_quietly
     def making(self, file: Any, kind: str, folder: int = -1, source: Any = "") -> None:
         if (path := self._own(file, folder)) and not os.path.lexists(path):
             self.log.write(kind, path, source and self._resolved(source))
-            self._folders.pop(path, None)
+            if kind != log.MADE_FOLDER:
+                self._forget_folders()
 
     @_quietly
     def made(self, file: Any) -> None:
@@ -281,7 +302,7 @@ class Journal:
 
     def _keep_removed(self, path: str, status: os.stat_result) -> None:
         if not stat.S_ISREG(status.st_mode):
-            self._folders.clear()
+            self._forget_folders()
         if stat.S_ISDIR(status.st_mode):
             self.log.write(log.REMOVED_FOLDER, path, str(stat.S_IMODE(status.st_mode)))
         elif not (stat.S_ISREG(status.st_mode) or stat.S_ISLNK(status.st_mode)):
@@ -338,6 +359,11 @@ class Journal:
     def _full_path(self, file: Any) -> str:
         return self._own(file)
 
+    def _forget_folders(self) -> None:
+        """A path may lead elsewhere from now on."""
+        self._filling.clear()
+        self._folders.clear()
+
     def _confirm_move(self) -> None:
         """A hook runs before the move, which the system may then refuse."""
         if self._last_move:
@@ -363,9 +389,10 @@ class Journal:
         folder, _, name = path.rstrip("/").rpartition("/")
         if name in (".", ".."):
             return os.path.realpath(path)
+        self._last_folder = folder
         if (real := self._folders.get(folder)) is None:
             if len(self._folders) >= _MOST_REMEMBERED:
-                self._folders.clear()
+                self._forget_folders()
             real = self._folders[folder] = os.path.realpath(folder or "/").rstrip("/")
         return f"{real}/{name}"
 

@@ -25,7 +25,7 @@ _SELF_RELIANT = (
 _POOLS = ("multiprocessing.pool", "multiprocessing.process", "joblib.parallel", "joblib._", "joblib.externals")
 _WRITING_FOR_THE_USER = (*_POOLS, "joblib.numpy_pickle", "joblib.compressor")
 
-_WRAPPING = ("colabguard.files.", "colabguard.probe.", "colabguard.knobs.opening.", "colabguard.child.scripts.")
+_WRAPPING = ("colabguard.files", "colabguard.probe", "colabguard.knobs.opening", "colabguard.child.scripts")
 
 
 class Scope:
@@ -50,11 +50,10 @@ class Scope:
         """True if the code that is running writes for a library's own needs."""
         frame: FrameType | None = sys._getframe(2)
         while frame:
-            filename = frame.f_code.co_filename
-            if places.is_users(filename):
+            module = str(frame.f_globals.get("__name__"))
+            if not module.startswith(_WRAPPING) and places.is_users(frame.f_code.co_filename):  # f_code is audited
                 # A module that was imported in the kernel is not imported again, so what it made must stay.
                 return self._in_kernel and _is_importing(frame)
-            module = str(frame.f_globals.get("__name__"))
             if module.startswith(_SELF_RELIANT) and not module.startswith(_WRITING_FOR_THE_USER):
                 return True
             frame = frame.f_back

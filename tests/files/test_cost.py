@@ -94,3 +94,14 @@ def test_files_on_another_disk_are_taken_back_there(recording, monkeypatch):
         recording.undo.settle(succeeded=True, keeps_variables=True)
         shutil.rmtree(other)
     assert not shelf.parents[1].exists()
+
+
+def test_very_many_new_files_are_all_taken_back_and_the_old_ones_among_them_stay(recording, work):
+    Path("data").mkdir()
+    Path("data/1400").write_text("old")
+    before = tree(work)
+    with recording.attempt():
+        for number in range(1500):
+            Path("data", str(number)).write_text("new")
+    recording.take_back()
+    assert tree(work) == before
