@@ -6,6 +6,7 @@ pickles.
 
 from __future__ import annotations
 
+import contextlib
 import enum
 import functools
 import io
@@ -22,7 +23,7 @@ import xxhash
 from colabguard.records import codec, released
 from colabguard.resume.released_digests import TABLE
 from colabguard.resume.signatures import Data, digest, is_a, is_array, is_size
-from colabguard.state import stored_names
+from colabguard.state import inputs, stored_names
 from colabguard.state.adapters import blocks
 from colabguard.state.archive import Archive, Damaged
 from colabguard.state.baseline import Baseline
@@ -53,6 +54,14 @@ def upgraded(checkpoint: Archive) -> Archive:
 def is_earlier(stored: Any) -> bool:
     """Is this digest of an earlier format? A call's were text or lists."""
     return type(stored) is not int
+
+
+def first_baseline(baseline: Baseline) -> Baseline | None:
+    """Format 1 did not number what an object's own pickle leaves out. None if there is no such thing."""
+    if any(stored_names.name_of(obj) == "state.omissions._restore" for obj in baseline.table):
+        with contextlib.suppress(RecursionError):
+            return Baseline(inputs.listed_again(baseline.inputs, baseline.home), baseline.home)
+    return None
 
 
 def of_input(baseline: Baseline, value: Any) -> int:

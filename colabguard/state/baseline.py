@@ -145,8 +145,10 @@ class Baseline:
                 yield from digester.parts(obj)
             return
         for patcher, state in zip(self._patchers_for(obj), states, strict=True):
-            if state is None or patcher.shallow or patcher is ATTRIBUTES:
+            if state is None or patcher.shallow:
                 yield state
+            elif patcher is ATTRIBUTES:  # a class gets them in another order when it is unpickled
+                yield sorted(state.items(), key=lambda pair: str(pair[0]))
             else:
                 yield self._reduced(obj)[:2] if patcher is REDUCED else patcher.capture(obj)
 

@@ -130,7 +130,7 @@ class Decoded:
     """All of an archive is decoded before anything is patched, so the notebook is wholly old or wholly new."""
 
     def __init__(self, source: archive.Archive, inputs: Inputs, home: Home) -> None:
-        self._source, self._inputs, self._home = source, inputs, home
+        self._source, self._inputs, self._home = source, inputs.as_stored or inputs, home
         self.outcome = Outcome(lost=dict(source.meta["lost"]))
         # A module that the cell imported may be found only by the path, directory and environment that it set.
         with _surroundings(source.meta["process"]), scopes.muted():

@@ -7,6 +7,7 @@ A fork needs the table alone.
 from __future__ import annotations
 
 import contextlib
+import itertools
 import re
 import sys
 import tempfile
@@ -62,6 +63,7 @@ class Inputs:
     parkable: list[tuple[int, DeviceSpan]] = field(default_factory=list)  # by span number
     modules: set[str] = field(default_factory=set)  # that the cell imports, or that its inputs come from
     bulk: Bulk = field(default_factory=Bulk)  # containers that are left out of the table
+    as_stored: Inputs | None = None  # the same variables, where the checkpoint to go on from numbers them otherwise
 
     def by_variable(self) -> Iterator[tuple[Key, range]]:
         """Each variable with the positions of the objects that it was the first to reach."""
@@ -104,6 +106,19 @@ def survey(
             if path and not inputs.unmovable:
                 archive.write(path, payload, spans, {"kept": kept, "ends": list(inputs.ends.values())})
             return inputs
+
+
+@no_collection()
+def listed_again(inputs: Inputs, home: Home) -> Inputs:
+    """The part of the table that pickling the same variables reaches now, in that order."""
+    walk = _Walk(home, Reach(), Nowhere(), {}, flat=False, text_file=None, in_bulk=False)
+    known, again = set(map(id, inputs.table)), Inputs(scopes=inputs.scopes)
+    for key in inputs.ends:
+        begin = len(walk._objects)
+        walk._send(key, needed=False)
+        again.table += (obj for obj in itertools.islice(walk._objects.values(), begin, None) if id(obj) in known)
+        again.ends[key] = len(again.table)
+    return again
 
 
 @no_collection()

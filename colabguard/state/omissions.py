@@ -5,9 +5,10 @@ That suits a file, but the notebook wants the object as the cell left it. So the
 
 from __future__ import annotations
 
+import contextlib
 import enum
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any
 
 from colabguard.state.classes import is_users_class
@@ -16,11 +17,22 @@ from colabguard.state.rebuilding import fill
 _HOOKS = ("__reduce_ex__", "__reduce__", "__getstate__")
 _MISSING = object()
 _SCALARS = (bool, int, float, str)
+_ignoring: list[None] = []
+
+
+@contextlib.contextmanager
+def ignored() -> Iterator[None]:
+    """Meanwhile, objects pickle as they did for checkpoints of format 1."""
+    _ignoring.append(None)
+    try:
+        yield
+    finally:
+        _ignoring.pop()
 
 
 def complete(obj: Any, value: Any, can_move: Callable[[Any], bool]) -> Any:
     """`value` is what the object reduces itself to."""
-    if type(value) is not tuple or not (left_out := _left_out(obj, (*value, None)[2])):
+    if _ignoring or type(value) is not tuple or not (left_out := _left_out(obj, (*value, None)[2])):
         return value
     moving = {name: each for name, each in left_out.items() if can_move(each)}
     if len(moving) < len(left_out):  # `connected = True` must not arrive without the connection

@@ -1,4 +1,4 @@
-"""The stored files as the release lays them out, and what in them names a machine."""
+"""The stored files as the releases lay them out, and what in them names a machine."""
 
 import hashlib
 import importlib.metadata
@@ -10,7 +10,8 @@ from pathlib import Path
 
 import xxhash
 
-STORED = Path(__file__).parent / "stored"
+RELEASES = {name: Path(__file__).parent / "stored" / name for name in ("5456162", "61c5c96")}  # formats 1 and 2
+STORED = RELEASES["5456162"]  # which alone has runs and sizes too
 WORK = "/content"  # stands for the working directory
 _FOOTER = struct.Struct("<QQ16s")
 
@@ -23,15 +24,20 @@ def versions(program):
 
 
 def relocated(checkpoint, cwd, path):
-    """A cell's checkpoint names its directory and sys.path in its JSON index. All other bytes stay."""
+    """A checkpoint names its directory, sys.path or its run's folder in its JSON index. Its data stays."""
     _, length, magic = _FOOTER.unpack(checkpoint[-_FOOTER.size :])
     index_at = len(checkpoint) - _FOOTER.size - length
     index = json.loads(checkpoint[index_at : -_FOOTER.size])
-    if "process" not in index["meta"]:
-        return checkpoint
-    index["meta"]["process"] |= {"cwd": cwd, "path": path}
+    meta = index["meta"].get("meta", index["meta"])  # format 1 nests a call's
+    if "process" in meta:
+        meta["process"] |= {"cwd": cwd, "path": path}
+    if "run" in meta:
+        meta["run"] = "a run that has ended"
     text = json.dumps(index).encode()
-    return checkpoint[:index_at] + text + _FOOTER.pack(xxhash.xxh3_64_intdigest(text), len(text), magic)
+    body = bytearray(index_at)  # the gaps between its pieces may hold parts of an older index
+    for offset, size, _ in index["pieces"]:
+        body[offset : offset + size] = checkpoint[offset : offset + size]
+    return bytes(body) + text + _FOOTER.pack(xxhash.xxh3_64_intdigest(text), len(text), magic)
 
 
 def machine_key(runtime):
