@@ -70,6 +70,8 @@ class _Digester(Digester):
             obj = {key: value for key, value in pairs if not is_size(key) or is_array(value)}
         elif cls is Data:
             return (obj.value,)
+        elif self.contents_for(cls):  # spares a list of small tensors the tests below
+            pass
         elif is_a(obj, "torch.utils.data", "DataLoader"):
             return obj.dataset, *(getattr(obj.sampler, name, None) for name in ("indices", "weights"))
         elif cls.__module__ != "builtins" and any(is_a(obj, *each) for each in _NOT_DATA):

@@ -223,7 +223,7 @@ def _contents(tensor: Any) -> Iterator[Any]:
     if plain.is_nested:
         yield from plain.unbind()
         return
-    yield from (tuple(plain.shape), str(plain.dtype))
+    yield f"{tuple(plain.shape)} {plain.dtype}"
     if plain.layout != torch.strided:
         sparse = plain.to_sparse_coo().coalesce()
         yield from (sparse.indices(), sparse.values())
