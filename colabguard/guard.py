@@ -22,7 +22,7 @@ from colabguard.run import Run
 from colabguard.storage import remembered, runs
 from colabguard.storage.scratch import scratch
 from colabguard.supervisor import supervise
-from colabguard.system import interrupts
+from colabguard.system import faults, interrupts
 from colabguard.system.profiler import profile
 
 if TYPE_CHECKING:
@@ -122,7 +122,8 @@ def _shown(run: Run, shell: Any) -> Iterator[dashboard.View]:
     view = dashboard.view(run, shell, run.options.no_dashboard)
     view.refresh()
     try:
-        yield view
+        with faults.reported_to(run.tolerate):
+            yield view
     except BaseException as error:
         run.status = Status.INTERRUPTED if isinstance(error, KeyboardInterrupt) else Status.FAILED
         if isinstance(error, Exception) and not isinstance(error, OSError | MemoryError | GuardError):

@@ -52,3 +52,74 @@ def test_the_users_mistake_stays_theirs_when_it_passes_through_us(kernel, cell):
     plain = kernel.run(cell).error
     assert plain and kernel.guard(cell, fails=True).error == plain
     assert len(kernel.causes()) == 1 and "fault in ColabGuard" not in kernel.last_run()["report"]
+
+
+def test_a_call_that_does_not_fit_our_wrapper_fails_in_the_originals_words(kernel):
+    plain = kernel.run("import os; os.system()")
+    guarded = kernel.guard("import os; os.system()", fails=True)
+    assert "missing required argument 'command'" in plain.text and "missing required argument 'command'" in guarded.text
+    assert kernel.causes() == ["user_error"]
+
+
+def test_an_error_that_a_magic_shows_has_none_of_our_frames(kernel):
+    kernel.write("mistaken.py", "def read(): open(None)\nread()")
+    shown = kernel.run("%%guard\n%run mistaken.py").text
+    assert "in read" in shown and "colabguard/" not in shown and "hidden" not in shown
+
+
+LIBRARIES = """
+import argparse, concurrent.futures.process, importlib.util, multiprocessing.pool, subprocess
+for name in ("joblib", "click", "absl.flags", "torch", "lightning", "transformers.trainer", "keras", "tensorflow"):
+    if importlib.util.find_spec(name.partition(".")[0]):
+        __import__(name)
+"""
+LIST_WRAPPERS = """
+import functools, inspect, sys
+from colabguard.probe import Probe
+from colabguard.probe.tracebacks import is_ours
+
+def listing(probe, owner, name, wrapper, wrap=Probe.wrap):
+    wrap(probe, owner, name, wrapper)
+    Probe.listed.append((getattr(owner, name), wrapper))
+Probe.wrap, Probe.listed = listing, []
+
+def blames_us(wrapped, wrapper):
+    'Call the hook, and have it trip on its first line.'
+    needed = [each for each in inspect.signature(wrapper).parameters.values() if each.default is each.empty]
+    arguments = [None for each in needed[1:] if each.kind <= each.POSITIONAL_OR_KEYWORD]
+    while isinstance(wrapper, functools.partial):
+        wrapper = wrapper.func
+    # As a trace function, int raises a TypeError and has no frame of its own.
+    sys.settrace(lambda frame, *_: int if frame.f_code is wrapper.__code__ else None)
+    try:
+        wrapped(*arguments)
+    except TypeError as error:
+        return wrapper.__qualname__, is_ours(error)
+    finally:
+        sys.settrace(None)
+"""
+
+
+def test_each_wrapper_that_breaks_is_known_to_be_ours(new_kernel):
+    kernel = new_kernel()
+    kernel.ok(LIST_WRAPPERS)
+    kernel.guard(LIBRARIES + "verdicts = [blames_us(*each) for each in Probe.listed]", "--start kernel")
+    verdicts = kernel.value("verdicts")
+    assert len(verdicts) > 15 and [name for name, ours in verdicts if not ours] == []
+
+
+def test_a_wrapper_that_misreads_a_library_costs_only_its_hooks(new_kernel):
+    pytest.importorskip("torch")
+    kernel = new_kernel()
+    kernel.ok("import torch, colabguard.frameworks.torch.passes as passes; passes.monotonic = None")
+    kernel.guard("batches = len(list(torch.utils.data.DataLoader(range(8), 2)))")
+    assert kernel.value("batches") == 4 and kernel.causes() == ["unknown", None]
+
+
+@pytest.mark.parametrize("method", ["fork", "kernel"])
+def test_a_fault_that_is_tolerated_leaves_a_trace_without_its_message(new_kernel, method):
+    kernel = new_kernel()
+    cell = "class Mute(Exception):\n    def __str__(self): raise KeyError('private')\nraise Mute"
+    kernel.guard(cell, f"--start {method}", fails=True)
+    (trace,) = kernel.last_run()["faults"]
+    assert trace.startswith("reading an exception's message: KeyError (colabguard/probe/") and "private" not in trace

@@ -20,6 +20,8 @@ from colabguard.knobs import derived, live
 from colabguard.knobs.derived import Derived
 from colabguard.knobs.source import fit_tree
 from colabguard.probe import Probe
+from colabguard.probe.tracebacks import hide_our_frames
+from colabguard.probe.trampoline import passes_on
 from colabguard.records import Change, events
 from colabguard.resume import dependence
 from colabguard.resume.loops import CannotResume, Loops
@@ -132,6 +134,7 @@ class Executor:
             if between and self.position <= last:
                 between(self.position)
 
+    @passes_on
     def _execute(self, statement: Any, for_value: bool) -> Any:
         __tracebackhide__ = True
         tree = ast.Expression(statement.value) if for_value else ast.Module([statement], [])
@@ -165,6 +168,8 @@ class Executor:
         error = sys.exc_info()[1]
         if error is not None and (isinstance(error, KeyboardInterrupt) or is_memory_failure(error)):
             raise error
+        if error is not None:
+            hide_our_frames(error)
         return original(*args, **kwargs)
 
     def _nested(self, original: Callable[..., Any], tree: ast.Module) -> Any:

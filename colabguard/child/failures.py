@@ -6,7 +6,7 @@ import traceback
 from typing import Any
 
 from colabguard import diagnosis
-from colabguard.probe.tracebacks import error_chain
+from colabguard.probe.tracebacks import cause_of
 from colabguard.records import Error
 from colabguard.records.errors import CommandFailed
 from colabguard.records.events import EventLog, Joined, Raised
@@ -14,7 +14,7 @@ from colabguard.records.events import EventLog, Joined, Raised
 
 def is_memory_failure(error: BaseException) -> bool:
     if not isinstance(error, CommandFailed):
-        return diagnosis.from_errors(error_chain(error)).cause.is_memory
+        return cause_of(error).is_memory
     killed = error.returncode not in range(1, 129)
     return killed or bool(error.shortage) or diagnosis.diagnose(error.output, error.returncode).cause.is_memory
 

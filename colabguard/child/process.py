@@ -35,7 +35,7 @@ from colabguard.state import changes, handles, inputs, settings
 from colabguard.state.baseline import Baseline
 from colabguard.state.inputs import Home, Inputs
 from colabguard.state.pickling import Lost
-from colabguard.system import interrupts
+from colabguard.system import faults, interrupts
 from colabguard.system.threads import is_serving
 
 _MANY_OBJECTS = 5000  # noting the state of fewer takes too little RAM to measure
@@ -61,7 +61,8 @@ def _live(task: Assignment, connection: socket.socket, shell: Any, sent: Inputs 
     """It leaves by os._exit: a fork must run none of the kernel's clean-up, and a copy must not run the original's."""
     code, pid = 1, os.getpid()
     try:
-        _Child(task, Channel(connection), shell).live(sent)
+        with faults.reported_to(lambda trace: events.EventLog(task.folder).write(events.Tolerated(trace))):
+            _Child(task, Channel(connection), shell).live(sent)
         code = 0
     except BaseException as error:
         if os.getpid() == pid:

@@ -13,6 +13,7 @@ from collections.abc import Callable
 from typing import Any
 
 from colabguard.probe.imports import ImportWatcher
+from colabguard.probe.trampoline import passes_on
 from colabguard.system.colab import KERNEL_CALLS
 
 Call = Callable[..., Any]
@@ -66,6 +67,7 @@ class Relay:
             "publish", data, metadata, {name: options[name] for name in ("transient", "update") if name in options}
         )
 
+    @passes_on
     def _line_magic(self, original: Call, name: str, line: str, _stack_depth: int = 1) -> Any:
         __tracebackhide__ = True
         result = original(name, line, _stack_depth + 1)

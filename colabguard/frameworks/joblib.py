@@ -16,6 +16,7 @@ from joblib import _parallel_backends as backends
 
 from colabguard.frameworks import _draws, _pools
 from colabguard.probe import Probe
+from colabguard.probe.trampoline import passes_on
 from colabguard.records.remedies import FewerJobs
 
 
@@ -74,6 +75,7 @@ def _spare_the_workers(probe: Probe) -> None:
     probe.on_close(put_back)
 
 
+@passes_on
 def _run_apart(job: Any, shared: int | None) -> Any:
     """As a worker would: on copies, with arrays of over `shared` bytes read-only, and with its own random numbers."""
     __tracebackhide__ = True

@@ -15,6 +15,7 @@ from colabguard.knobs.command import fit_argv
 from colabguard.knobs.configs.document import contents
 from colabguard.knobs.source import fit_code
 from colabguard.probe import Probe
+from colabguard.probe.trampoline import passes_on
 from colabguard.records import facts
 from colabguard.system.places import is_users
 
@@ -79,6 +80,7 @@ def _fitted(path: str, probe: Probe) -> CodeType | None:
 def _shadow_compile(probe: Probe, module: Any) -> None:
     """Only for this module: a hook on the built-in would also change what py_compile writes."""
 
+    @passes_on
     def compiling(source: Any, filename: Any, mode: str, *args: Any, **kwargs: Any) -> Any:
         __tracebackhide__ = True
         if args or kwargs:

@@ -26,11 +26,12 @@ from typing import Any, NoReturn
 
 from colabguard.probe import growth
 from colabguard.probe.imports import ImportWatcher
+from colabguard.probe.trampoline import trampoline
 from colabguard.records import Change, Kind, Knob, Role, events
 from colabguard.records.facts import Fact
 from colabguard.records.plan import Plan
 from colabguard.records.remedies import Ceiling, KeepTotal, NoHooks
-from colabguard.system import libraries
+from colabguard.system import faults, libraries
 
 ENVIRONMENT = "COLABGUARD_ATTEMPT"  # names the attempt's folder
 STACK_SIGNAL = getattr(signal, "SIGRTMIN", 0) + 7  # SIGUSR1 and SIGUSR2 are in use by trainers and schedulers
@@ -76,6 +77,7 @@ class Probe:
         self._on_shortage: list[Callable[[BaseException], None]] = []
         self._void: BaseException | None = None
         self._register()
+        self._undo.enter_context(faults.reported_to(lambda trace: self.emit(events.Tolerated(trace))))
 
     # Knobs
 
@@ -172,8 +174,8 @@ class Probe:
             atexit.register(signal.signal, GROWTH_SIGNAL, signal.SIG_IGN)
 
     def report_growth(self, _: object, frame: FrameType | None) -> None:
-        """Runs between any two instructions of the user's code, so it must not import, block or raise."""
-        with contextlib.suppress(Exception):
+        """Say which variables are growing. As a signal's handler, it must not import, block or raise."""
+        with faults.tolerated("looking for a leak"):
             if names := growth.growing(frame):
                 self.emit(events.Growing(tuple(names)))
 
@@ -183,13 +185,13 @@ class Probe:
         self._on_shortage.append(callback)
 
     def ran_short(self, error: BaseException) -> None:
-        """The error that ends this process may be for memory. Its frames still hold what the step had."""
+        """Show the frameworks an error that may be for memory, while its frames still hold what the step had."""
         for callback in reversed(self._on_shortage):  # PyTorch's is the first, and clears the frames
-            with contextlib.suppress(Exception):  # without a measurement the next size is estimated
+            with faults.tolerated("measuring after a shortage"):  # without a measurement the next size is estimated
                 callback(error)
 
     def void(self, error: BaseException) -> NoReturn:
-        """A remedy has proved wrong, so the attempt must fail with this error, even if the user's code catches it."""
+        """Fail the attempt with this error, even if the user's code catches it: a remedy has proved wrong."""
         if self.role == "script":
             sys.excepthook(type(error), error, None)
             sys.stdout.flush()
@@ -204,12 +206,13 @@ class Probe:
     # Hooks
 
     def when_imported(self, name: str, callback: Callable[[ModuleType], None]) -> None:
-        """A hook that does not fit this version of a library costs its feature, never the user's run."""
+        """Call back once the module is loaded. A hook that does not fit it costs its feature, never the user's run."""
 
         def careful(module: ModuleType) -> None:
             try:
                 callback(module)
             except Exception as error:
+                faults.record(f"hooking {name}", error)
                 self.note(f"ColabGuard cannot watch this version of {name}: {error!r}")
 
         self._imports.when_imported(name, careful)
@@ -217,11 +220,18 @@ class Probe:
     def wrap(self, owner: Any, name: str, wrapper: Callable[..., Any]) -> None:
         """Until close(), calls of `owner.name(...)` go to `wrapper(original, ...)`."""
         original = getattr(owner, name)
+        passed_on = functools.partial(trampoline, original)
 
         @functools.wraps(original)
         def wrapped(*args: Any, **kwargs: Any) -> Any:
-            __tracebackhide__ = True
-            return wrapper(original, *args, **kwargs) if current is self else original(*args, **kwargs)
+            try:
+                if current is self:
+                    return wrapper(passed_on, *args, **kwargs)
+            except TypeError as error:
+                # With no frame below this one, the arguments do not fit the wrapper. The original is to judge them.
+                if error.__traceback__ and error.__traceback__.tb_next:
+                    raise
+            return passed_on(*args, **kwargs)
 
         is_own, own = name in vars(owner), vars(owner).get(name)
 

@@ -8,6 +8,8 @@ from importlib.machinery import ModuleSpec
 from types import ModuleType
 from typing import Any
 
+from colabguard.probe.trampoline import trampoline
+
 
 class ImportWatcher:
     """A meta path finder that finds nothing itself."""
@@ -61,6 +63,6 @@ class _Announcing:
     def exec_module(self, module: Any) -> None:
         name = module.__spec__.name
         module.__loader__ = module.__spec__.loader = self._loader
-        self._loader.exec_module(module)
+        trampoline(self._loader.exec_module, module)
         module.__spec__._initializing = False  # the import system would say so only after the callbacks
         self._announce(name)

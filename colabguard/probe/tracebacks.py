@@ -6,26 +6,27 @@ import contextlib
 import inspect
 import itertools
 import linecache
+import opcode
 import os
 import traceback
 from collections.abc import Iterator
+from types import TracebackType
 
-from colabguard.records import Error, Frame
+from colabguard.probe.trampoline import PASSING_ON
+from colabguard.records import Cause, Error, Frame
+from colabguard.system import faults
 from colabguard.system.places import PACKAGE, is_users
 
 _BUGS = (AttributeError, LookupError, NameError, TypeError, ValueError, ArithmeticError, AssertionError)
+_RAISE = opcode.opmap["RAISE_VARARGS"]
 _LONGEST = 20_000  # characters of a message
 
 
 def hide_our_frames(error: BaseException) -> None:
-    """Take them out of its traceback and of those behind it, with the import machinery that led to them."""
+    """Take our frames out of its traceback and of those behind it, with the import machinery that led to them."""
     for link in itertools.filterfalse(is_ours, _chain(error)):
-        entries, entry = [], link.__traceback__
-        while entry:
-            entries.append(entry)
-            entry = entry.tb_next
-        ours = False
-        for outer in reversed(entries):
+        entry, ours = None, False
+        for outer in reversed(_entries(link)):
             file = outer.tb_frame.f_code.co_filename
             ours = file.startswith(PACKAGE + os.sep) or (ours and file.startswith("<frozen importlib"))
             if not ours:
@@ -38,20 +39,35 @@ def hide_our_frames(error: BaseException) -> None:
 
 
 def is_ours(error: BaseException) -> bool:
-    """Did our code trip? Where it stands in for the user's call, or refuses one on purpose, it only passes that on."""
-    for frame, line in reversed(list(traceback.walk_tb(error.__traceback__))) if isinstance(error, _BUGS) else ():
-        code = frame.f_code
+    """True if our code tripped: its innermost frame neither passed the user's call on, nor refused it by `raise`."""
+    for entry in reversed(_entries(error)) if isinstance(error, _BUGS) else ():
+        code = entry.tb_frame.f_code
         if is_users(code.co_filename):
             break
         if code.co_filename.startswith(PACKAGE + os.sep):
-            passes_on = "__tracebackhide__" in code.co_varnames or "original" in code.co_varnames
-            return not (passes_on or linecache.getline(code.co_filename, line).lstrip().startswith("raise "))
+            refuses = code.co_code[entry.tb_lasti] == _RAISE and not isinstance(error, AssertionError)
+            return not (refuses or code in PASSING_ON)
     return False
+
+
+def cause_of(error: BaseException) -> Cause:
+    """What the diagnosis makes of an exception. `cause_of(error).is_memory` is the one test for lack of memory."""
+    from colabguard import diagnosis  # its rules are too slow to load in every guarded Python
+
+    return diagnosis.from_errors(error_chain(error)).cause
 
 
 def error_chain(error: BaseException) -> tuple[Error, ...]:
     """An exception and those behind it, as records."""
     return tuple(map(_record, _chain(error)))
+
+
+def _entries(error: BaseException) -> list[TracebackType]:
+    entries, entry = [], error.__traceback__
+    while entry:
+        entries.append(entry)
+        entry = entry.tb_next
+    return entries
 
 
 def _chain(error: BaseException | None) -> Iterator[BaseException]:
@@ -68,10 +84,9 @@ def _record(error: BaseException) -> Error:
         Frame(code.co_filename, line, code.co_name, linecache.getline(code.co_filename, line).strip()[:300])
         for code, line in places
     )
-    try:
+    message = ""
+    with faults.tolerated("reading an exception's message"):
         message = str(error)
-    except Exception:
-        message = ""
     if len(message) > _LONGEST:
         message = f"{message[: _LONGEST // 2]}\n...\n{message[-_LONGEST // 2 :]}"
     return Error(tuple(base.__name__ for base in type(error).__mro__[:-1]), message, frames, is_ours(error))

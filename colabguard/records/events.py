@@ -71,6 +71,13 @@ class Noted(Event):
 
 
 @dataclass(frozen=True)
+class Tolerated(Event):
+    """The guard went on after an exception: see system/faults.py."""
+
+    trace: str
+
+
+@dataclass(frozen=True)
 class Resumed(Event):
     """By a framework's own mechanism."""
 

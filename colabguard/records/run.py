@@ -224,6 +224,7 @@ class RunRecord:
     status: Status = Status.RUNNING
     attempts: list[Attempt] = field(default_factory=list)
     notes: list[str] = field(default_factory=list)
+    faults: list[str] = field(default_factory=list)  # the exceptions that the guard caught and went on after
     saved: str | None = None  # what restore() would bring back: "the state at step 120"
     options: Options = Options()
     _restore: Callable[[], None] | None = field(default=None, metadata=TRANSIENT)
@@ -251,6 +252,10 @@ class RunRecord:
         for text in texts:
             if text not in self.notes and len(self.notes) < 50:
                 self.notes.append(text)
+
+    def tolerate(self, trace: str) -> None:
+        if trace not in self.faults and len(self.faults) < 50:
+            self.faults.append(trace)
 
     def tick(self) -> float:
         """Bring `seconds` up to date."""

@@ -16,6 +16,7 @@ from typing import Any
 from colabguard.files.hooks import Effects
 from colabguard.knobs.derived import names_in
 from colabguard.probe import Gauge, Probe
+from colabguard.probe.trampoline import passes_on
 from colabguard.resume import loop_head, signatures
 from colabguard.resume.replay import Place
 from colabguard.resume.store import Pace
@@ -124,6 +125,7 @@ class Loops:
         self._sources.append(loop_head.Source(evaluated[0] if evaluated else next(self._saved), use))
         return self._sources[-1].value
 
+    @passes_on
     def iterate(self, iterable: Iterable[Any]) -> Iterator[Any]:
         """The same items, through iterators written in C, so that a tight loop stays as fast as it was."""
         __tracebackhide__ = True

@@ -9,6 +9,8 @@ from dataclasses import dataclass, field
 from pathlib import PurePath
 from typing import Any
 
+from colabguard.probe.trampoline import passes_on
+
 
 @dataclass
 class Place:
@@ -21,6 +23,7 @@ class Place:
     first_item: Any = None  # its digest, if the loop should rather turn back at once
     trail: int | None = None  # a checksum of all the small items so far, if the loop keeps one
 
+    @passes_on
     def skip(self, items: Iterable[Any], digest: Callable[..., Any]) -> bool:
         """False as soon as the items prove to be others than before. `digest` also gets the one that is expected."""
         __tracebackhide__ = True

@@ -12,6 +12,7 @@ from types import FrameType
 from typing import Any, Generic, TypeVar
 
 from colabguard import probe as probes
+from colabguard.probe.trampoline import passes_on
 from colabguard.resume import aspects, released, signatures
 from colabguard.resume.aspects import Aspect
 from colabguard.resume.calls import Call
@@ -85,6 +86,7 @@ class _Pass:
         self._place = Place(entry_random=settings.read(only_random=True), trail=0)
         self._announced = 0
 
+    @passes_on
     def run(self) -> Iterator[Any]:
         __tracebackhide__ = True
         items, outer, random = self._start(), os.environ.get(ENCLOSING), None
@@ -136,6 +138,7 @@ class _Pass:
             return f"its checkpoint was made with other data (`{name}`)"
         return self._state.misfit(saved["objects"])
 
+    @passes_on
     def _start(self) -> Iterator[Any]:
         """The items that are left."""
         __tracebackhide__ = True

@@ -7,8 +7,9 @@ import inspect
 import os
 import re
 import sys
+from collections.abc import Iterator
 from pathlib import Path
-from types import FrameType
+from types import CodeType, FrameType, ModuleType
 from typing import Any
 
 PACKAGE = os.path.dirname(os.path.dirname(os.path.abspath(__file__)))
@@ -35,6 +36,21 @@ def is_users(filename: str) -> bool:
     if filename.startswith("<"):
         return is_cell(filename)
     return not (filename.startswith((PACKAGE + os.sep, _STANDARD_LIBRARY + os.sep)) or _INSTALLED.search(filename))
+
+
+def is_users_class(cls: type) -> bool:
+    """True if a cell, a script or a file of the user's defines it."""
+    module = sys.modules.get(cls.__module__)
+    # getattr would wake a lazy module.
+    file = object.__getattribute__(module, "__dict__").get("__file__") if issubclass(type(module), ModuleType) else None
+    return cls.__module__ == "__main__" or (isinstance(file, str) and file.endswith(".py") and is_users(file))
+
+
+def nested_code(code: CodeType) -> Iterator[CodeType]:
+    """The code, and that of every function, class and comprehension inside it."""
+    yield code
+    for constant in filter(inspect.iscode, code.co_consts):
+        yield from nested_code(constant)
 
 
 def users_frame() -> FrameType | None:

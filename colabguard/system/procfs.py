@@ -38,10 +38,26 @@ def number(content: bytes, key: bytes = b"") -> int | None:
         return None
 
 
-def anonymous(pid: int) -> int:
+class Statm(NamedTuple):
+    """A process's memory, in bytes."""
+
+    mapped: int = 0
+    resident: int = 0
+    shared: int = 0  # the part of `resident` that is mapped files and shared memory
+    text: int = 0
+    unused: int = 0
+    data: int = 0  # private writable mappings, touched or not
+
+
+def statm(pid: int | str = "self") -> Statm:
+    """All zeros if the process is gone."""
+    return Statm(*(int(pages) * _PAGE for pages in read(f"/proc/{pid}/statm").split()[:6]))
+
+
+def anonymous(pid: int | str = "self") -> int:
     """The bytes that a process has in RAM, without mapped files and shared memory."""
-    fields = read(f"/proc/{pid}/statm").split()
-    return (int(fields[1]) - int(fields[2])) * _PAGE if fields else 0
+    sizes = statm(pid)
+    return sizes.resident - sizes.shared
 
 
 class Stat(NamedTuple):

@@ -87,6 +87,8 @@ class Reports:
                 self._charge(name, seconds)
             case events.Noted(text):
                 self._run.note(text)
+            case events.Tolerated(trace):
+                self._run.tolerate(trace)
             case events.Resumed(text):
                 attempt.resumed = text
             case events.Learned(fact) if fact not in attempt.facts:

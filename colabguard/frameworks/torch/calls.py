@@ -17,6 +17,7 @@ from torch.compiler import is_compiling
 from torch.nn import Module
 
 from colabguard.probe import Probe
+from colabguard.probe.trampoline import trampoline
 from colabguard.records import Knob, Origin, Phase
 from colabguard.system import places
 
@@ -36,8 +37,8 @@ class Patch:
         def patched(*args: Any, **kwargs: Any) -> Any:
             __tracebackhide__ = True
             if is_compiling() or not self.active or Patch.resting:
-                return original(*args, **kwargs)
-            return wrapper(original, *args, **kwargs)
+                return trampoline(original, *args, **kwargs)
+            return wrapper(functools.partial(trampoline, original), *args, **kwargs)
 
         self.name, self.original, self.patched, self.active = name, original, patched, False
         self.owner = owner

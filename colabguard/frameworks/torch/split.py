@@ -19,6 +19,7 @@ from colabguard.frameworks.torch.split_check import Recipe, SplitCheck
 from colabguard.frameworks.torch.stopwatch import Stopwatch
 from colabguard.frameworks.torch.trees import Batch, Unsplittable
 from colabguard.probe import Probe
+from colabguard.probe.trampoline import trampoline
 from colabguard.records import Change, Fidelity, Knob, Phase, facts
 from colabguard.records.remedies import Split
 from colabguard.system import places
@@ -182,8 +183,7 @@ class DirectForward:
         return self._splitter.call(self._forward, self._module, *args, **kwargs)
 
     def _forward(self, _: Module, /, *args: Any, **kwargs: Any) -> Any:
-        __tracebackhide__ = True
-        return self.__wrapped__(*args, **kwargs)
+        return trampoline(self.__wrapped__, *args, **kwargs)
 
     def __getattr__(self, name: str) -> Any:
         return getattr(self.__wrapped__, name)

@@ -7,11 +7,14 @@ multiply their gradients.
 from __future__ import annotations
 
 import contextlib
+import functools
 import math
 from collections.abc import Callable, Iterator
 from typing import Any
 
 import torch
+
+from colabguard.probe.trampoline import trampoline
 
 _COUNT = "num_items_in_batch"
 _IGNORED_LABEL = -100
@@ -37,7 +40,7 @@ class Shares:
             return
         self._applied = True
         own, compute = vars(trainer).get("compute_loss"), trainer.compute_loss
-        trainer.compute_loss = lambda *args, **kwargs: self._loss(compute, *args, **kwargs)
+        trainer.compute_loss = functools.partial(self._loss, functools.partial(trampoline, compute))
         try:
             yield
         finally:
