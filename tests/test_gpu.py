@@ -10,7 +10,7 @@ pytestmark = pytest.mark.skipif(not importlib.util.find_spec("torch"), reason="n
 
 SET_UP = """
 import os, pathlib, time, torch
-from colabguard.frameworks.torch import devices
+from colabguard.frameworks.torch.moving import devices
 DEVICE = {device!r}
 devices.TYPES.add(DEVICE)
 torch.manual_seed(0)

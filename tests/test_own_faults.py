@@ -75,13 +75,13 @@ for name in ("joblib", "click", "absl.flags", "torch", "lightning", "transformer
 """
 LIST_WRAPPERS = """
 import functools, inspect, sys
-from colabguard.probe import Probe
 from colabguard.probe.tracebacks import is_ours
+from colabguard.probe.trampoline import Patch
 
-def listing(probe, owner, name, wrapper, wrap=Probe.wrap):
-    wrap(probe, owner, name, wrapper)
-    Probe.listed.append((getattr(owner, name), wrapper))
-Probe.wrap, Probe.listed = listing, []
+def listing(patch, owner, name, wrapper, *more, init=Patch.__init__, **options):
+    init(patch, owner, name, wrapper, *more, **options)
+    Patch.listed.append((patch._patched, wrapper))
+Patch.__init__, Patch.listed = listing, []
 
 def blames_us(wrapped, wrapper):
     'Call the hook, and have it trip on its first line.'
@@ -103,7 +103,7 @@ def blames_us(wrapped, wrapper):
 def test_each_wrapper_that_breaks_is_known_to_be_ours(new_kernel):
     kernel = new_kernel()
     kernel.ok(LIST_WRAPPERS)
-    kernel.guard(LIBRARIES + "verdicts = [blames_us(*each) for each in Probe.listed]", "--start kernel")
+    kernel.guard(LIBRARIES + "verdicts = [blames_us(*each) for each in Patch.listed]", "--start kernel")
     verdicts = kernel.value("verdicts")
     assert len(verdicts) > 15 and [name for name, ours in verdicts if not ours] == []
 
@@ -111,7 +111,7 @@ def test_each_wrapper_that_breaks_is_known_to_be_ours(new_kernel):
 def test_a_wrapper_that_misreads_a_library_costs_only_its_hooks(new_kernel):
     pytest.importorskip("torch")
     kernel = new_kernel()
-    kernel.ok("import torch, colabguard.frameworks.torch.passes as passes; passes.monotonic = None")
+    kernel.ok("import torch, colabguard.frameworks.torch.watching.loader_passes as passes; passes.monotonic = None")
     kernel.guard("batches = len(list(torch.utils.data.DataLoader(range(8), 2)))")
     assert kernel.value("batches") == 4 and kernel.causes() == ["unknown", None]
 

@@ -25,8 +25,7 @@ _CARRIERS |= {"colabguard"}
 _CODE = re.compile(
     rb"^\s*(?:def|for|while|import) ", re.MULTILINE
 )  # a file of only assignments is a config, or its base
-_BETWEEN = {"pathlib", "pathlib._local", "pathlib._abc", "codecs"}
-_BETWEEN |= {"colabguard.probe", "colabguard.probe.trampoline", __name__}
+_BETWEEN = {"pathlib", "pathlib._local", "pathlib._abc", "codecs", "colabguard.probe.trampoline", __name__}
 
 
 def watch_files(probe: Probe) -> None:

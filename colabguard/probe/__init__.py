@@ -26,7 +26,7 @@ from typing import Any, NoReturn
 
 from colabguard.probe import growth
 from colabguard.probe.imports import ImportWatcher
-from colabguard.probe.trampoline import trampoline
+from colabguard.probe.trampoline import Patch
 from colabguard.records import Change, Kind, Knob, Role, events
 from colabguard.records.facts import Fact
 from colabguard.records.plan import Plan
@@ -219,32 +219,9 @@ class Probe:
 
     def wrap(self, owner: Any, name: str, wrapper: Callable[..., Any]) -> None:
         """Until close(), calls of `owner.name(...)` go to `wrapper(original, ...)`."""
-        original = getattr(owner, name)
-        passed_on = functools.partial(trampoline, original)
-
-        @functools.wraps(original)
-        def wrapped(*args: Any, **kwargs: Any) -> Any:
-            try:
-                if current is self:
-                    return wrapper(passed_on, *args, **kwargs)
-            except TypeError as error:
-                # With no frame below this one, the arguments do not fit the wrapper. The original is to judge them.
-                if error.__traceback__ and error.__traceback__.tb_next:
-                    raise
-            return passed_on(*args, **kwargs)
-
-        is_own, own = name in vars(owner), vars(owner).get(name)
-
-        def undo() -> None:
-            if vars(owner).get(name) is not wrapped:  # a library has patched it since, and its patch must stay
-                return
-            if is_own:
-                setattr(owner, name, own)
-            else:
-                delattr(owner, name)
-
-        self.on_close(undo)
-        setattr(owner, name, wrapped)
+        patch = Patch(owner, name, wrapper)
+        self.on_close(patch.off)
+        patch.on()
 
     def on_close(self, undo: Callable[[], object]) -> None:
         self._undo.callback(undo)

@@ -9,8 +9,10 @@ from types import FrameType, ModuleType
 from typing import Any
 
 from colabguard.system import places
+from colabguard.system.nested import Walker
 
 _CONTAINERS = (list, dict, set, deque)
+_ITEMS = Walker(mappings=False, widest=20)
 _before: dict[str, int] = {}
 
 
@@ -31,7 +33,7 @@ def growing(frame: FrameType | None) -> list[str]:
 
 
 def _locking_a_module(frame: FrameType | None) -> bool:
-    """Before Python 3.12, an import made meanwhile fails the outer one, and an object's property may import."""
+    """True inside an import's lock. Before Python 3.12, an import made meanwhile fails the outer one."""
     while frame and (frame.f_code.co_filename, frame.f_code.co_name) != ("<frozen importlib._bootstrap>", "acquire"):
         frame = frame.f_back
     return frame is not None
@@ -76,15 +78,12 @@ def _weight_of_one(value: Any) -> int:
     if type(value) not in _CONTAINERS:
         return 10**6
     items = value.values() if type(value) is dict else value
-    return _weight(next(iter(items) if type(value) is set else reversed(items)))
+    last = next(iter(items) if type(value) is set else reversed(items))
+    return sum(map(_weight, _ITEMS.find(last, depth=2)))
 
 
-def _weight(item: Any, depth: int = 2) -> int:
-    if _has_graph(item):
-        return 10**6 + int(item.nbytes)
-    if depth and type(item) in (tuple, list, dict):
-        return sum(_weight(each, depth - 1) for each in list(item.values() if type(item) is dict else item)[:20])
-    return int(item.nbytes) if hasattr(type(item), "nbytes") else sys.getsizeof(item)
+def _weight(leaf: Any) -> int:
+    return 10**6 * _has_graph(leaf) + (int(leaf.nbytes) if hasattr(type(leaf), "nbytes") else sys.getsizeof(leaf))
 
 
 def _has_graph(value: Any) -> bool:

@@ -6,8 +6,6 @@ from dataclasses import dataclass
 
 from colabguard.records import units
 
-PARTS = ("weights", "gradients", "optimizer", "activations", "data", "workers", "other")  # of Attempt.memory
-
 
 @dataclass(frozen=True)
 class Line:
@@ -61,9 +59,9 @@ class Step:
 
 
 def listed(parts: dict[str, int]) -> str:
-    """`31.4 GB: activations 29.8, optimizer 0.8, weights 0.4`"""
-    total = units.size(sum(parts.values()))
-    unit, digits = {"GB": (units.GB, 1), "MB": (units.MB, 0), "kB": (1000, 0)}[total[-2:]]
+    """The total and its parts, largest first: `31.4 GB: activations 29.8, optimizer 0.8, weights 0.4`"""
+    total = sum(parts.values())
+    unit, digits, _ = units.scale(total)
     ranked = sorted(parts, key=parts.__getitem__, reverse=True)
     figures = (f"{name} {parts[name] / unit:.{digits}f}" for name in ranked if round(parts[name] / unit, digits))
-    return f"{total}: {', '.join(figures)}"
+    return f"{units.size(total)}: {', '.join(figures)}"

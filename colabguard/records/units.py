@@ -22,12 +22,14 @@ def parse_size(text: str) -> int:
     return round(float(number) * base ** ("kmgt".index(prefix.lower()) + 1 if prefix else 0))
 
 
+def scale(count: float) -> tuple[int, int, str]:
+    """The unit in which so many bytes are written: its bytes, its decimals and its name."""
+    return (GB, 1, "GB") if abs(count) >= 999.5 * MB else (MB, 0, "MB") if abs(count) >= 999_500 else (1000, 0, "kB")
+
+
 def size(count: float) -> str:
-    if abs(count) >= 999.5 * MB:
-        return f"{count / GB:,.1f} GB"
-    if abs(count) >= 999_500:
-        return f"{count / MB:.0f} MB"
-    return f"{count / 1000:.0f} kB"
+    unit, digits, name = scale(count)
+    return f"{count / unit:,.{digits}f} {name}"
 
 
 def duration(seconds: float) -> str:

@@ -181,7 +181,7 @@ class Pickler(cloudpickle.Pickler):
     def _reduce_function(self, function: Any) -> Any:
         if is_importable(function):
             return NotImplemented
-        if function.__globals__.get("__name__") == "colabguard.probe" and hasattr(function, "__wrapped__"):
+        if function.__globals__.get("__name__") == "colabguard.probe.trampoline" and hasattr(function, "__wrapped__"):
             return identity, (function.__wrapped__,)
         module = sys.modules.get(function.__globals__.get("__name__", ""))
         scope: object

@@ -42,7 +42,10 @@ _STORED = {
     "state.rebuilding": "fill set_attributes",
     "state.standard": "_cached _cell _configure _dead _fill _finished_thread _instance _lock bare_exception",
 }
-_MOVED: dict[str, str] = {}  # a stored name -> where that lives now, as "state.pickling.Lost": "state.lost.Lost"
+_MOVED = {  # a stored name -> where that lives now
+    f"frameworks.torch.state.{name}": f"frameworks.torch.moving.state.{name}"
+    for name in _STORED["frameworks.torch.state"].split()
+}
 _EARLIER = {  # what format 1 called them
     "errors.CommandFailed": "records.errors.CommandFailed",
     "errors.GuardError": "records.errors.GuardError",

@@ -4,6 +4,7 @@ import copy
 import os
 import random
 import traceback
+import types
 import weakref
 
 import pytest
@@ -12,9 +13,10 @@ from frameworks.torch_attempt import Attempt, cell
 from torch import nn
 from torch.utils.data import DataLoader
 
-from colabguard.frameworks.torch import optimizers
-from colabguard.frameworks.torch.rehearsal import Call, Rehearsal
-from colabguard.frameworks.torch.tally import Tally
+from colabguard.frameworks.torch.batches import Batch
+from colabguard.frameworks.torch.watching import optimizers
+from colabguard.frameworks.torch.watching.rehearsal import KeptCall, Rehearsal
+from colabguard.frameworks.torch.watching.tally import Tally
 from colabguard.probe import Gauge
 from colabguard.probe.tracebacks import hide_our_frames
 from colabguard.records import events
@@ -52,7 +54,7 @@ def measured(source, limit=500 * MB, **names):
 def test_the_peak_that_two_and_three_samples_predict_is_the_real_one():
     layers = [each for _ in range(4) for each in (nn.Conv2d(8, 8, 3, padding=1), nn.BatchNorm2d(8), nn.ReLU(True))]
     model, x = nn.Sequential(*layers, nn.Flatten(), nn.Linear(8 * 32 * 32, 4000)), torch.randn(48, 8, 32, 32)
-    profile = Rehearsal([Call(model, (x,), {}, None)], {}).profile()
+    profile = Rehearsal([KeptCall(model, Batch((x,), {}), None)], {}).profile()
     with Tally("cpu") as real:
         result = model(x)
         nn.functional.cross_entropy(result, torch.zeros(48, dtype=int)).backward()
@@ -70,7 +72,7 @@ def test_a_rehearsal_leaves_no_trace(capsys):
         [(each.grad, each.grad.clone()) for each in model.parameters()],
     )
     randoms = torch.get_rng_state(), random.getstate()
-    rehearsal = Rehearsal([Call(model, (x,), {}, None)], {})
+    rehearsal = Rehearsal([KeptCall(model, Batch((x,), {}), None)], {})
     assert rehearsal.profile() and not rehearsal.repeatable
     assert (names["calls"], model.count, len(names["seen"]), capsys.readouterr().out) == (1, 1, 1, "forward\n")
     assert all(torch.equal(value, state[name]) for name, value in model.state_dict().items())
@@ -118,6 +120,15 @@ def test_the_layers_of_a_forward_that_is_called_directly_are_neither_a_step_nor_
         model[2].bias.register_hook(lambda _: suspects.append(seen.gauges[Gauge.UNUSED_GRAPH]))
         cell("model.forward(x).sum().backward()", model=model, x=torch.ones(4096, 1, 8))
     assert suspects == [0, 0] and not seen.events(events.Measured)
+
+
+def test_a_batch_in_a_record_is_measured():
+    class Wide(nn.Linear):
+        def forward(self, sample):
+            return super().forward(sample.x)
+
+    (step,) = measured("model(sample)", model=Wide(8, 4000), sample=types.SimpleNamespace(x=torch.ones(4096, 8)))
+    assert (step.samples, step.output) == (4096, 4 * 4000)
 
 
 def test_a_step_far_below_the_limit_is_not_measured():

@@ -5,18 +5,21 @@ import copy
 import io
 import pickle
 import random
+import subprocess
+import sys
+from pathlib import Path
 
 import pytest
 import torch
 from frameworks.torch_attempt import attempt, cell
 from torch import nn
 
-from colabguard.frameworks.torch import heap
-from colabguard.frameworks.torch.rehearsal import Call, Rehearsal
+from colabguard.frameworks.torch.batches import Batch
+from colabguard.frameworks.torch.watching.rehearsal import KeptCall, Rehearsal
 from colabguard.probe import Gauge
 from colabguard.records import events
 from colabguard.records.facts import GraphWanted
-from colabguard.records.remedies import DropGraphs, NoForeach, Recompute, ReturnFreed
+from colabguard.records.remedies import DropGraphs, NoForeach, Recompute
 
 TOKENS = torch.randint(20, (6, 12), generator=torch.Generator().manual_seed(0))
 
@@ -107,7 +110,7 @@ def test_recomputing_gives_the_same_weights_and_buffers_bit_for_bit(build, autoc
 @pytest.mark.parametrize("build", [chain, Tied, language_model, lora])
 def test_recomputing_is_measured_to_save_memory(build):
     model = build().train()
-    rehearsal = Rehearsal([Call(model, (TOKENS,), {}, None)], {})
+    rehearsal = Rehearsal([KeptCall(model, Batch((TOKENS,), {}), None)], {})
     plain, less = (max(each.at(1000) for each in rehearsal.profile(recomputing=how).peaks) for how in (False, True))
     assert less < 0.6 * plain and rehearsal.repeatable
 
@@ -115,7 +118,7 @@ def test_recomputing_is_measured_to_save_memory(build):
 def test_a_hook_of_the_users_inside_the_model_rules_recomputing_out():
     model, features = chain(), []
     model[3].register_forward_hook(lambda *given: features.append(given))
-    rehearsal = Rehearsal([Call(model, (TOKENS,), {}, None)], {})
+    rehearsal = Rehearsal([KeptCall(model, Batch((TOKENS,), {}), None)], {})
     assert rehearsal.profile() and not rehearsal.repeatable and not features
 
 
@@ -185,11 +188,22 @@ def test_an_optimizer_steps_without_foreach_and_keeps_its_settings():
     assert charged(seen) == {seen.changed[0].name}
 
 
-def test_freed_blocks_leave_the_heap():
-    with attempt(ReturnFreed()) as seen:
-        _plugs = [torch.empty(2**20) for _ in range(heap.spare() // 2**22)]  # for the holes that earlier tests left
-        blocks = [(torch.ones(2**20), torch.ones(1)) for _ in range(20)]
-        full = heap.anonymous()
-        blocks = [small for _, small in blocks]
-        assert full - heap.anonymous() > 60 * 2**20 or heap.spare() > 60 * 2**20
-    assert "mallopt" in seen.changed[0].edit
+@pytest.mark.parametrize(("remedies", "megabytes"), [("", 0), ("ReturnFreed()", 80)])
+def test_freed_blocks_leave_the_heap(remedies, megabytes):
+    """In a new process, since the holes that other tests have left in this one's heap would take the blocks."""
+    script = f"""if True:
+        import torch
+        from frameworks.torch_attempt import attempt
+        from colabguard.records.remedies import ReturnFreed
+        from colabguard.system.procfs import anonymous
+
+        torch.ones(2**22)  # once this is freed, glibc takes smaller blocks from its heap
+        with attempt({remedies}) as seen:
+            blocks = [torch.ones(2**20) for _ in range(41)]
+            full = anonymous()
+            del blocks[:-1:2]  # each lies between two that stay, so the heap cannot shrink
+            print((full - anonymous()) // 2**20)
+        assert all("mallopt" in each.edit for each in seen.changed) and len(seen.changed) == {bool(remedies)}
+    """
+    given_back = subprocess.check_output([sys.executable, "-c", script], cwd=Path(__file__).parents[1])
+    assert int(given_back) == pytest.approx(megabytes, abs=10)

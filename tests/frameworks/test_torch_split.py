@@ -1,17 +1,30 @@
+import array
+import collections
 import copy
+import dataclasses
+import logging
 import random
 import re
+import threading
+import types
+import warnings
 import weakref
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
+import attrs
+import numpy as np
 import pytest
 import torch
-from frameworks.torch_attempt import attempt
+from frameworks.torch_attempt import attempt, cell
 from torch import nn
 from torch.nn import functional as F
+from torch.utils.checkpoint import checkpoint
 
+from colabguard.probe.tracebacks import is_ours
+from colabguard.records import events
 from colabguard.records.facts import Unsplittable
-from colabguard.records.remedies import Split
+from colabguard.records.remedies import Recompute, Split
 
 SPLIT = Split("train", 20, 6)
 
@@ -84,7 +97,7 @@ def test_weights_match_with_a_loss_that_couples_samples(part):
 
 @pytest.mark.parametrize("direct", [False, True])
 def test_no_more_than_a_part_is_alive_at_once(direct):
-    alive, most = weakref.WeakSet(), [0]
+    alive, most = weakref.WeakSet(), array.array("q", [0])  # of kinds that a second pass does not put back
 
     def body(self, x):
         hidden = self.a(x).tanh()
@@ -300,3 +313,242 @@ def test_a_model_that_cannot_be_split_runs_whole_and_says_why(make, why):
 def test_a_compiled_model_is_split_from_outside():
     torch.compiler.reset()
     assert_split(compare(Net(), rows()[:2], lambda model, x: coupled(torch.compile(model, backend="eager"), x)))
+
+
+@dataclasses.dataclass(frozen=True, slots=True)
+class Frozen:
+    x: torch.Tensor
+    scale: float
+
+
+class Plain:
+    def __init__(self, x, scale):
+        self.x, self.scale = x, scale
+
+
+class Slotted:
+    __slots__ = ("__private", "scale", "unset")
+
+    def __init__(self, x, scale):
+        self.__private, self.scale = x, scale
+
+    x = property(lambda self: self.__private)
+
+
+class Delegating(collections.UserDict):
+    def __getattr__(self, name):
+        return self.data[name]
+
+
+RECORDS = {
+    "dataclass": Frozen,
+    "plain": Plain,
+    "slotted": Slotted,
+    "attrs": attrs.make_class("Attrs", ["x", "scale"], slots=True, frozen=True),
+    "namedtuple": collections.namedtuple("Named", "x scale"),
+    "namespace": lambda x, scale: types.SimpleNamespace(x=x, scale=scale),
+    "mapping": lambda x, scale: Delegating(x=x, scale=scale),
+}
+
+
+@pytest.mark.parametrize("kind", RECORDS)
+def test_a_record_is_taken_apart_as_an_argument_and_as_a_result(kind):
+    def body(self, given):
+        (sample,) = given["samples"]
+        return RECORDS[kind](self.b(self.a(sample.x * sample.scale).tanh()), 2.0)
+
+    def loss(model, x):
+        out = model({"samples": [sample := RECORDS[kind](x, 0.5)]})
+        assert sample.x is x and type(out) is type(sample)
+        return out.x.square().mean() * out.scale
+
+    assert_split(compare(Net(body), rows(), loss))
+    with attempt() as watched:
+        loss(Net(body), rows()[0])
+    assert watched.knobs == {("Net.forward", "train", 20)}
+
+
+@pytest.mark.parametrize("change", ["log.x.append(1.5)", "log.scale += 1", "log.scale = log.scale + x.sum()"])
+def test_a_model_that_writes_into_an_argument_is_not_split(change):
+    body = cell(f"def body(self, x, log):\n    {change}\n    return self.a(x)")["body"]
+    logs, x = [Plain([], 0), Plain([], 0)], torch.ones(20, 4)
+    with attempt(SPLIT) as seen:
+        Net(body)(x, logs[0])
+    Net(body)(x, logs[1])
+    assert vars(logs[0]) == vars(logs[1]) and "arguments in place" in seen.notes[0]
+
+
+# What forward() does, the name that the report gives, and what tells how often it was done.
+EFFECTS = [
+    ("norms.append(1)", "changes norms", "len(norms)"),
+    ("global count; count += 1", "changes count", "count"),
+    ("global fresh; fresh = globals().get('fresh', 0) + 1", "changes fresh", "fresh"),
+    ("history['train'][0].append(1)", "changes history", "len(history['train'][0])"),
+    ("meter.add()", "changes meter.count", "meter.count"),
+    ("Meter.shared += 1", "changes Meter.shared", "Meter.shared"),
+    ("tick()", "changes ticks", "tick() - 1"),
+    ("remember()", "changes a default of remember()", "remember() - 1"),
+    ("note(1)", "changes note", "len(norms)"),
+    ("total.add_(1)", "changes total", "total.item()"),
+    ("bins[0] += 1", "changes bins", "bins[0]"),
+    ("print('pass')", "prints", "capsys.readouterr().out.count('pass')"),
+    ("logging.warning('pass')", "prints", "len(caplog.records)"),
+]
+NOTEBOOK = """
+norms, count, history, total, bins = [], 0, {{'train': ([],)}}, torch.zeros(()), np.zeros(2)
+class Meter:
+    __slots__, shared = ['count'], 0
+    def add(self): self.count += 1
+meter, note = Meter(), norms.append
+meter.count = 0
+def counter(ticks=0):
+    def tick():
+        nonlocal ticks
+        return (ticks := ticks + 1)
+    return tick
+tick = counter()
+def remember(seen=[]):
+    seen.append(1)
+    return len(seen)
+class Block(torch.nn.Linear):
+    def forward(self, x):
+        {}
+        return super().forward(x).tanh()
+"""
+
+
+def notebook(effect, **names):
+    return cell(NOTEBOOK.format(effect), torch=torch, np=np, logging=logging, __name__="__main__", **names)
+
+
+@pytest.mark.parametrize(("effect", "named", "times"), EFFECTS)
+def test_a_side_effect_happens_once_for_each_part_and_is_reported(effect, named, times, capsys, caplog):
+    names = notebook(effect, capsys=capsys, caplog=caplog)
+    model = names["Block"](4, 4)
+    with attempt(SPLIT) as seen:
+        train(model, rows()[:2], coupled)
+    assert eval(times, names) == 2 * 4
+    (change,) = seen.changed
+    assert change.fidelity == "changed" and f"Block.forward {named} for each part" in change.reason
+
+
+@pytest.mark.parametrize(("effect", "_", "times"), EFFECTS)
+def test_recomputing_repeats_no_side_effect(effect, _, times, capsys, caplog):
+    names = notebook(effect, capsys=capsys, caplog=caplog)
+    with attempt(Recompute(("Sequential",))) as seen:
+        train(nn.Sequential(nn.Linear(4, 4), names["Block"](4, 4), nn.Linear(4, 4)), rows()[:2], coupled)
+    assert eval(times, names) == 2 and seen.events(events.Spent)
+
+
+def test_a_side_effect_that_the_checks_samples_miss_is_still_reported():
+    model, x = notebook("norms.extend(x[x > 50].tolist())")["Block"](4, 4), torch.randn(20, 4)
+    x[10, 1] = 99
+    with attempt(SPLIT) as seen:
+        model(x)
+    assert [each.fidelity for each in seen.changed] == ["equivalent", "changed"]
+
+
+def test_state_deep_in_an_attribute_is_left_as_written():
+    model = Net(lambda self, x: self.kept.x["norms"][0].append(len(x)) or self.a(x), kept=Plain({"norms": [[]]}, 0))
+    with attempt(SPLIT) as seen:
+        model(torch.ones(20, 4))
+    assert model.kept.x == {"norms": [[20]]} and "each call changes self.kept.x" in seen.notes[0]
+
+
+def test_a_model_that_writes_a_file_writes_it_once(tmp_path):
+    model = notebook("with open(path, 'a') as file: file.write('x')", path=tmp_path / "log")["Block"](4, 4)
+    with attempt(SPLIT) as seen:
+        model(torch.ones(20, 4))
+    assert (tmp_path / "log").read_text() == "x" and "writes a file" in seen.notes[0]
+
+
+def test_a_generator_of_the_users_gives_the_backward_pass_the_same_noise():
+    def gradient(run):
+        names = notebook("x = x * noise.random()", noise=np.random.default_rng(0))
+        torch.manual_seed(0)
+        run(model := names["Block"](4, 4), torch.randn(18, 4)).square().sum().backward()
+        return model.weight.grad, names["noise"].random()
+
+    with attempt(SPLIT) as seen:
+        split = gradient(lambda model, x: model(x))
+    torch.testing.assert_close(split, gradient(lambda model, x: torch.cat([model(part) for part in x.split(6)])))
+    assert_split(seen, "approximate")
+
+
+def test_a_second_pass_neither_repeats_a_warning_nor_mutes_another_thread(capsys):
+    def body(self, x):
+        warnings.warn("once", stacklevel=1)
+        passes[0] += 1
+        (thread := threading.Thread(target=print, args=["heard"])).start()
+        thread.join()
+        return self.b(self.a(x).tanh())
+
+    passes = array.array("q", [0])
+    with warnings.catch_warnings(record=True) as shown, attempt(SPLIT):
+        warnings.simplefilter("default")
+        train(Net(body), rows()[:2], coupled)
+    assert [str(each.message) for each in shown] == ["once"] and capsys.readouterr().out.count("heard") == passes[0]
+
+
+class WithLoss(nn.Module):
+    def __init__(self, loss, run=lambda net, x: net(x)):
+        super().__init__()
+        self.net, self.loss, self.run = Net(), loss, run
+
+    def forward(self, x):
+        return self.loss(self.run(self.net, x))
+
+
+def in_batch(out):
+    return (out @ out.T).logsumexp(1).mean()
+
+
+def test_a_model_is_split_whatever_its_class_is_called():
+    seen = compare(WithLoss(lambda out: out.square().mean()), rows(), lambda model, x: model(x))
+    assert seen.changes() == [("WithLoss.forward", 20, 6, "equivalent")] and not seen.notes
+
+
+@pytest.mark.parametrize("views", [1, 2])
+def test_the_model_inside_one_that_is_refused_is_split_in_its_place(views):
+    model = WithLoss(in_batch, lambda net, x: net(x.repeat(views, 1)))
+    seen = compare(model, rows(), lambda model, x: model(x))
+    assert seen.changes() == [("Net.forward", 20 * views, 6 * views, "equivalent")]
+    assert seen.notes[0].startswith("WithLoss.forward cannot be split")
+
+
+@pytest.mark.parametrize("reentrant", [False, True])
+def test_a_model_inside_the_users_own_checkpoint_is_not_descended_to(reentrant):
+    def run(net, x):
+        return checkpoint(net, x.clone().requires_grad_(), use_reentrant=reentrant)
+
+    assert not compare(WithLoss(in_batch, run), rows()[:2], lambda model, x: model(x)).changes()
+
+
+def test_parts_and_recomputing_work_together():
+    model = nn.Sequential(*(each for _ in range(5) for each in (nn.Linear(4, 4), nn.Tanh())))
+    twin, batches = copy.deepcopy(model), rows()
+    with attempt(Recompute(("Sequential",)), SPLIT) as seen:
+        train(model, batches, coupled)
+    train(twin, batches, coupled)
+    torch.testing.assert_close(model.state_dict(), twin.state_dict(), atol=1e-5, rtol=1e-4)
+    assert len(seen.changed) == 2 and not seen.notes
+
+
+def test_another_threads_call_is_split_unless_a_running_model_makes_it():
+    def in_a_thread(net, x):
+        with ThreadPoolExecutor() as pool:
+            return pool.submit(net, x).result()
+
+    with attempt(SPLIT) as seen:
+        in_a_thread(nn.Linear(4, 4), torch.ones(20, 4))
+        WithLoss(in_batch, in_a_thread)(torch.randn(20, 4))
+    assert [name for name, *_ in seen.changes()] == ["Linear.forward"]
+
+
+@pytest.mark.parametrize("remedies", [(), (SPLIT,), (Recompute(("Sequential",)),)], ids=["watching", "split", "again"])
+def test_a_mistake_in_a_models_call_stays_the_users(remedies):
+    model = nn.Sequential(nn.Linear(4, 4), nn.Linear(4, 4))
+    for mistake in (lambda: model([1]), model, lambda: model.forward(), lambda: model.train(1), lambda: model.typo):
+        with attempt(*remedies), pytest.raises((TypeError, ValueError, AttributeError)) as caught:
+            mistake()
+        assert not is_ours(caught.value)

@@ -9,7 +9,7 @@ import torch
 from frameworks.torch_attempt import attempt, cell
 from torch import nn
 
-from colabguard.frameworks.torch import heap
+from colabguard.frameworks.torch.remedies import heap
 from colabguard.probe import Gauge
 from colabguard.records import events
 from colabguard.records.remedies import Split

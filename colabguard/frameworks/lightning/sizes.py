@@ -12,10 +12,11 @@ from torch.utils.data import DataLoader
 from colabguard.frameworks import _trainers
 from colabguard.frameworks import torch as pytorch
 from colabguard.frameworks._trainers import Division, Written
-from colabguard.frameworks.torch import samplers
+from colabguard.frameworks.torch.watching import samplers
 from colabguard.probe import Probe
 from colabguard.records import Change, Fidelity, Knob, facts
 from colabguard.resume import signatures
+from colabguard.system.nested import Walker
 
 _ACCUMULATION = "accumulate_grad_batches"
 
@@ -40,7 +41,6 @@ class Sizes:
         self._calls: list[_Call] = []
 
     def run(self, original: Callable[..., Any], trainer: Any, *args: Any, **kwargs: Any) -> Any:
-        __tracebackhide__ = True
         self._calls.append(call := _Call(trainer, *_trainers.named(trainer, "trainer")))
         try:
             return original(trainer, *args, **kwargs)
@@ -52,7 +52,6 @@ class Sizes:
                 pytorch.resize(loader, self._size(loader))
 
     def request(self, original: Callable[..., Any], source: Any) -> Any:
-        __tracebackhide__ = True
         given = original(source)
         loaders = [each for each in _flattened(given) if samplers.of(each) is not None]
         if loaders and self._calls:
@@ -66,7 +65,6 @@ class Sizes:
 
     def prepare(self, original: Callable[..., Any], connector: Any, loader: Any, *args: Any, **kwargs: Any) -> Any:
         """For several processes, Lightning builds the loader again from the arguments that it was written with."""
-        __tracebackhide__ = True
         rebuilt = original(connector, loader, *args, **kwargs)
         if rebuilt is not loader and self._calls and isinstance(loader, DataLoader) and samplers.of(loader) is not None:
             pytorch.resize(rebuilt, samplers.of(loader).batch_size, self._calls[-1].training.get(id(loader)))
@@ -180,10 +178,8 @@ def _judge(division: Division, call: _Call, loaders: list[Any]) -> tuple[Fidelit
 
 
 def _flattened(given: Any) -> Iterator[Any]:
-    if issubclass(type(given), DataLoader):
-        yield given
-    elif type(given).__name__ == "CombinedLoader":
-        yield from _flattened(given.flattened)
-    elif isinstance(given, list | tuple | dict):
-        for each in given.values() if isinstance(given, dict) else given:
-            yield from _flattened(each)
+    for each in Walker(mappings=False).find(given):
+        if issubclass(type(each), DataLoader):
+            yield each
+        elif hasattr(type(each), "flattened"):  # a CombinedLoader
+            yield from _flattened(each.flattened)

@@ -1,128 +1,322 @@
-"""What a forward pass may read or change besides its arguments: random states and the modules' attributes."""
+"""All that a forward pass may read or change besides its arguments, noted so that it can be compared and put back.
+
+A snapshot walks outward from a model. It takes each layer's attributes, then the containers and records that those
+hold, then whatever the user's code in them can name: globals, closures, defaults and class attributes. It never enters
+a library's objects, other than modules. Each place that can change becomes a `_Slot`, which can read and write it.
+"""
 
 from __future__ import annotations
 
 import contextlib
+import copy
+import dis
+import enum
+import functools
+import itertools
+import operator
 import random
 import sys
 from collections import deque
-from collections.abc import Iterable, Iterator
-from typing import Any
+from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
+from functools import partial
+from types import BuiltinMethodType, CodeType, FunctionType, MethodType, ModuleType
+from typing import Any, NamedTuple
 
 import torch
-from torch.nn import Module
+from torch.nn import Module, Parameter
 
-from colabguard.frameworks.torch.trees import is_plain
+from colabguard.frameworks.torch.batches import is_plain
+from colabguard.system import nested, places
+
+SMALL = 1 << 16  # elements; a larger buffer or parameter is a mask, a table or a weight, which no pass changes
+_WIDEST, _MOST = 1000, 10_000  # the items that are entered: of one container, and in all
+_LONGEST = 100_000  # items of a container that is noted at every step
+_ROOM = {False: 1 << 20, True: 1 << 25}  # bytes for copies of the user's arrays: at every step, and when thorough
+_REGISTRIES = ("_parameters", "_buffers", "_modules")
+_BOOKKEEPING = frozenset(vars(Module()))
+_WRAPPERS = (FunctionType, MethodType, BuiltinMethodType, staticmethod, classmethod, property, partial)
+_WRAPPED = ("__func__", "__self__", "__wrapped__", "fget", "func", "args", "keywords")
+_ABSENT = object()
+
+
+class Scope(enum.Enum):
+    LAYER = enum.auto()  # a layer's own attributes, buffers and parameters
+    HELD = enum.auto()  # inside the containers and records among those attributes
+    OUTSIDE = enum.auto()  # reached through the user's code
+
+
+class _Slot(NamedTuple):
+    name: str  # in the user's words; it ends in a dot if the state is a dict of attributes
+    scope: Scope
+    owner: Any
+    read: Callable[[Any], Any]
+    write: Callable[[Any, Any], object]
 
 
 class Randomness:
-    """Checkpointing alone keeps only PyTorch's generators, and only on the devices of the arguments."""
+    """The random states. Checkpointing alone keeps only PyTorch's, and only on the devices of the arguments."""
 
-    def __init__(self, devices: Iterable[torch.device]) -> None:
-        self.devices = [device for device in devices if hasattr(getattr(torch, device.type, None), "get_rng_state")]
-        self.numpy = sys.modules.get("numpy.random")
-        self.python_state = random.getstate()
-        self.numpy_state = self.numpy.get_state(legacy=False) if self.numpy else None
-        self.states = [torch.get_rng_state(), *(getattr(torch, each.type).get_rng_state(each) for each in self.devices)]
+    def __init__(self, generators: list[tuple[Callable[[], Any], Callable[[Any], object]]]) -> None:
+        self.generators = generators  # how to get and to set each
+        self._states = [get() for get, _ in generators]
 
     def restore(self) -> None:
-        random.setstate(self.python_state)
-        if self.numpy:
-            self.numpy.set_state(self.numpy_state)
-        torch.set_rng_state(self.states[0])
-        for device, state in zip(self.devices, self.states[1:], strict=True):
-            getattr(torch, device.type).set_rng_state(state, device)
+        for (_, put), state in zip(self.generators, self._states, strict=True):
+            put(state)
 
     def has_moved(self) -> bool:
-        now = Randomness(self.devices)
-        return not _same(
-            [self.python_state, self.numpy_state, self.states], [now.python_state, now.numpy_state, now.states]
-        )
-
-    @contextlib.contextmanager
-    def again(self) -> Iterator[None]:
-        now = Randomness(self.devices)
-        self.restore()
-        try:
-            yield
-        finally:
-            now.restore()
+        return not _same(self._states, Randomness(self.generators)._states)
 
 
-class Attributes:
-    """Each module's attributes, and the items of the containers among them. With `values`, tensors' contents too."""
+class Snapshot:
+    def __init__(self, layers: Sequence[Module], given: Iterable[torch.Tensor] = (), thorough: bool = False) -> None:
+        """`given` are the call's tensors. A thorough snapshot also copies the buffers and the small parameters."""
+        parameters = [each for layer in layers for each in Module.parameters(layer)]
+        self.devices = {each.device for each in (*parameters, *given)}
+        walk = _Walk(layers, thorough)
+        leaves = [each for each in parameters if each.is_leaf]
+        self._slots = [*walk.slots, _Slot("requires_grad", Scope.LAYER, leaves, _flags, _put_flags)]
+        self._take([*_global_generators(self.devices), *walk.generators])
 
-    def __init__(self, model: Module, values: bool = False) -> None:
-        self.model = model
-        self.containers: list[tuple[str, Any, Any]] = []
-        self.tensors: list[tuple[str, torch.Tensor, torch.Tensor]] = []
-        self.generators: list[tuple[torch.Generator, torch.Tensor]] = []
-        self.learning = [(parameter, parameter.requires_grad) for parameter in model.parameters() if parameter.is_leaf]
-        for path, module in model.named_modules():
-            prefix = f"self.{path}." if path else "self."
-            self.containers.append((prefix, vars(module), dict(vars(module))))
-            for name, value in vars(module).items():
-                if isinstance(value, (dict, list, set, deque)) and (value or values):
-                    label = prefix if name in ("_buffers", "_parameters") else f"{prefix}{name} "
-                    self.containers.append((label, value, dict(value) if isinstance(value, dict) else list(value)))
-            if values:
-                self._copy_values(prefix, module)
+    def retaken(self) -> Snapshot:
+        """The same places, as they are now."""
+        later = copy.copy(self)
+        later._take(self.random.generators)
+        return later
 
-    def _copy_values(self, prefix: str, module: Module) -> None:
-        for name, value in [*vars(module).items(), *module._buffers.items(), *module._parameters.items()]:
-            # Large parameters are left out: a forward pass has no business with them, and a copy may not fit.
-            if torch.is_tensor(value) and (name not in module._parameters or value.numel() <= 1 << 16):
-                self.tensors.append((prefix + name, value, value.detach().clone()))
-            elif isinstance(value, torch.Generator):
-                self.generators.append((value, value.get_state()))
-
-    def changed(self) -> str | None:
-        """The name of something that is no longer as it was."""
-        for label, container, then in self.containers:
-            if isinstance(container, dict):
-                for key in [*then, *container]:
-                    if key not in then or key not in container or not _same(then[key], container[key]):
-                        return f"{label}{key}" if label.endswith(".") else label.strip()
-            elif not _same(then, list(container)):
-                return label.strip()
-        return next((name for name, tensor, then in self.tensors if not _same(tensor, then)), None)
+    def changed(self, scopes: Collection[Scope], but: Collection[int] = ()) -> str | None:
+        """The name of something in these scopes that has another value now. `but` has the ids of tensors that may."""
+        for slot, then in zip(self._slots, self._states, strict=True):
+            if slot.scope in scopes and id(slot.owner) not in but and not _same(then, now := slot.read(slot.owner)):
+                if not slot.name.endswith("."):
+                    return slot.name
+                differing = (key for key in {**then, **now} if not _same(then.get(key, _ABSENT), now.get(key, _ABSENT)))
+                return slot.name + next(differing)
+        return None
 
     def restore(self) -> None:
-        for _, container, then in self.containers:
-            items = container.values() if isinstance(container, dict) else container
-            before = then.values() if isinstance(then, dict) else then
-            if len(container) != len(then) or any(a is not b for a, b in zip(items, before, strict=True)):
-                container.clear()
-                (container.update if isinstance(container, (dict, set)) else container.extend)(then)
-        for _, tensor, then in self.tensors:
-            if tensor.shape != then.shape:
-                tensor.data = then
-            elif not _same(tensor, then):
-                tensor.data.copy_(then)
-        for generator, state in self.generators:
-            generator.set_state(state)
-        for parameter, learning in self.learning:
-            if parameter.requires_grad != learning:
-                parameter.requires_grad_(learning)
+        for slot, then in zip(self._slots, self._states, strict=True):
+            slot.write(slot.owner, then)
+        self.random.restore()
 
-    @contextlib.contextmanager
-    def again(self) -> Iterator[None]:
-        """The loop may call eval() or freeze a layer between a forward pass and its backward pass."""
-        now = Attributes(self.model)
-        self.restore()
-        try:
-            yield
-        finally:
-            now.restore()
+    def _take(self, generators: list[Any]) -> None:
+        self._states = [slot.read(slot.owner) for slot in self._slots]
+        self.random = Randomness(generators)
+
+
+class _Walk:
+    """Finds the slots and the private random generators, nearest first."""
+
+    def __init__(self, layers: Sequence[Module], thorough: bool) -> None:
+        self.slots: list[_Slot] = []
+        self.generators: list[Any] = []
+        self._thorough, self._room = thorough, _ROOM[thorough]
+        self._waiting = {scope: deque[tuple[str, Any]]() for scope in Scope}
+        self._follow(Scope.LAYER, (("self", layer) for layer in layers))
+        seen: dict[int, Any] = {}
+        for scope, waiting in self._waiting.items():
+            most = sys.maxsize if scope is Scope.LAYER else len(seen) + _MOST
+            while waiting and len(seen) < most:
+                name, value = waiting.popleft()
+                if id(value) not in seen:
+                    seen[id(value)] = value
+                    self._visit(name, value, scope)
+
+    def _follow(self, scope: Scope, found: Iterable[tuple[str, Any]]) -> None:
+        self._waiting[scope] += (each for each in found if not issubclass(type(each[1]), nested.ATOMS))
+
+    def _visit(self, name: str, value: Any, scope: Scope) -> None:
+        kind = type(value)  # isinstance would run a lazy proxy's __class__
+        held = Scope.HELD if scope is Scope.LAYER else scope
+        if issubclass(kind, Module):
+            self._layer(name, value, scope)
+        elif issubclass(kind, (torch.Tensor, getattr(sys.modules.get("numpy"), "ndarray", ()))):
+            self._array(name, value, scope)
+        elif issubclass(kind, (tuple, *nested.CONTAINERS)):
+            if not issubclass(kind, tuple) and (self._thorough or len(value) <= _LONGEST):
+                self.slots.append(_Slot(name, held, value, nested.contents, _refill))
+            items = dict.values(value) if issubclass(kind, dict) else value
+            self._follow(held, ((name, item) for item in itertools.islice(items, _WIDEST)))
+        elif issubclass(kind, _WRAPPERS):
+            self._follow(Scope.OUTSIDE, ((name, getattr(value, link, None)) for link in _WRAPPED))
+            if kind is FunctionType and places.is_users(value.__code__.co_filename):
+                self._function(value)
+        elif generator := _generator(value):
+            self.generators.append(generator)
+        elif issubclass(kind, type):
+            if places.is_users_class(value):
+                self._object(value.__name__, value, Scope.OUTSIDE)
+                self._follow(Scope.OUTSIDE, ((name, base) for base in value.__bases__))
+        elif kind is ModuleType:
+            if places.is_users(vars(value).get("__file__") or "<none>"):
+                self._object(name, value, Scope.OUTSIDE)
+        elif nested.is_record(kind) or places.is_users_class(kind):
+            self._object(name, value, held)
+            self._follow(Scope.OUTSIDE, [(name, kind)])
+
+    def _layer(self, name: str, layer: Module, scope: Scope) -> None:
+        own, prefix = vars(layer), name + "."
+        self.slots.append(_Slot(prefix, scope, own, dict, _put_dict))
+        for key, value in own.items():
+            if key not in _BOOKKEEPING:
+                self._follow(scope, [(prefix + key, value)])
+                continue
+            if isinstance(value, dict) and (value or self._thorough):  # TorchScript has its own kind
+                self.slots.append(_Slot(prefix if key in _REGISTRIES else prefix + key, scope, value, dict, _put_dict))
+            if key == "_modules" or (key in _REGISTRIES and self._thorough):
+                self._follow(scope, ((prefix + each, item) for each, item in value.items()))
+        self._follow(Scope.OUTSIDE, [(name, type(layer)), (name, getattr(type(layer), "forward", None))])
+
+    def _array(self, name: str, array: Any, scope: Scope) -> None:
+        """Copy it if there is room. Of a tensor that is too large, a change can still be seen."""
+        if not torch.is_tensor(array):
+            if array.nbytes <= self._room and array.flags.writeable and not array.dtype.hasobject:
+                self._room -= array.nbytes
+                self.slots.append(_Slot(name, scope, array, copy.copy, _put_array))
+        elif isinstance(array, Parameter) and not (self._thorough and array.numel() <= SMALL):
+            pass  # a forward pass has no business with it, and a copy may not fit
+        elif self._thorough and scope is Scope.LAYER:
+            self.slots.append(_Slot(name, scope, array, _copy, _put_tensor))
+        elif array.layout == torch.strided and not (array.is_meta or array.is_nested) and array.nbytes <= self._room:
+            self._room -= array.nbytes
+            self.slots.append(_Slot(name, scope, array, _copy, _put_tensor))
+        elif not array.is_inference():
+            self.slots.append(_Slot(name, scope, array, operator.attrgetter("_version"), lambda *_: None))
+
+    def _object(self, name: str, obj: Any, scope: Scope) -> None:
+        self.slots.append(_Slot(name + ".", scope, obj, _attributes, _put_attributes))
+        # __init__ names much that no later call uses, such as the data.
+        found = _attributes(obj).items()
+        self._follow(scope, ((f"{name}.{key}", each) for key, each in found if key not in ("__init__", "__builtins__")))
+
+    def _function(self, function: FunctionType) -> None:
+        code, outside = function.__code__, Scope.OUTSIDE
+        cells = zip(code.co_freevars, function.__closure__ or (), strict=True)
+        variables = [_Slot(name, outside, cell, _cell, _put_cell) for name, cell in cells]
+        for name in _global_names(code):
+            variables.append(_Slot(name, outside, (function.__globals__, name), _global, _put_global))
+        self.slots += variables
+        self._follow(outside, ((each.name, each.read(each.owner)) for each in variables))
+        self._follow(outside, [(f"a default of {code.co_name}()", (function.__defaults__, function.__kwdefaults__))])
+        if vars(function):
+            self._object(code.co_name, function, outside)
+
+
+@functools.lru_cache(maxsize=1024)
+def _global_names(code: CodeType) -> set[str]:
+    instructions = (each for inner in places.nested_code(code) for each in dis.get_instructions(inner))
+    return {each.argval for each in instructions if each.opname in ("LOAD_GLOBAL", "STORE_GLOBAL", "DELETE_GLOBAL")}
+
+
+def _global_generators(devices: set[torch.device]) -> Iterator[Any]:
+    yield random.getstate, random.setstate
+    yield torch.get_rng_state, torch.set_rng_state
+    if numpy := sys.modules.get("numpy.random"):
+        yield partial(numpy.get_state, legacy=False), numpy.set_state
+    for device in devices:
+        if hasattr(backend := getattr(torch, device.type, None), "get_rng_state"):
+            yield partial(backend.get_rng_state, device), partial(backend.set_rng_state, device=device)  # type: ignore[union-attr]
+
+
+def _generator(value: Any) -> Any:
+    """How to get and to set its state, if it is a random generator."""
+    kind, numpy = type(value), sys.modules.get("numpy.random")
+    if kind is random.Random:
+        return value.getstate, value.setstate
+    if kind is torch.Generator or (numpy and kind is numpy.RandomState):
+        return value.get_state, value.set_state
+    if numpy and kind is numpy.Generator:
+        return partial(getattr, value.bit_generator, "state"), partial(setattr, value.bit_generator, "state")
+    return None
+
+
+# How each kind of slot is read and written. None writes where nothing has changed.
+
+
+def _identical(a: Collection[Any], b: Collection[Any]) -> bool:
+    return len(a) == len(b) and all(map(operator.is_, a, b))
+
+
+def _refill(container: Any, then: tuple[Any, ...]) -> None:
+    if not _identical(nested.contents(container), then):
+        nested.refill(container, then)
+
+
+def _put_dict(own: dict[str, Any], then: dict[str, Any]) -> None:
+    if not (_identical(own.values(), then.values()) and own.keys() == then.keys()):
+        nested.refill(own, nested.contents(then))
+
+
+def _attributes(obj: Any) -> dict[str, Any]:
+    if not issubclass(type(obj), type):
+        return nested.attributes(obj)
+    return {name: value for name, value in vars(obj).items() if name != "__slotnames__"}  # which copying adds
+
+
+def _put_attributes(obj: Any, then: dict[str, Any]) -> None:
+    base: Any = type if issubclass(type(obj), type) else object
+    now = _attributes(obj)
+    for name in now.keys() - then.keys():
+        base.__delattr__(obj, name)
+    for name in (name for name, value in then.items() if now.get(name, _ABSENT) is not value):
+        base.__setattr__(obj, name, then[name])
+
+
+def _global(place: tuple[dict[str, Any], str]) -> Any:
+    return place[0].get(place[1], _ABSENT)
+
+
+def _put_global(place: tuple[dict[str, Any], str], then: Any) -> None:
+    namespace, name = place
+    namespace.pop(name, None) if then is _ABSENT else namespace.update({name: then})
+
+
+def _cell(cell: Any) -> Any:
+    with contextlib.suppress(ValueError):  # it is empty
+        return cell.cell_contents
+    return _ABSENT
+
+
+def _put_cell(cell: Any, then: Any) -> None:
+    if then is not _ABSENT:
+        cell.cell_contents = then
+
+
+def _copy(tensor: torch.Tensor) -> torch.Tensor:
+    return tensor.detach().clone()
+
+
+def _put_tensor(tensor: torch.Tensor, then: torch.Tensor) -> None:
+    if tensor.shape != then.shape:
+        tensor.data = then
+    elif not _same(tensor, then):
+        tensor.data.copy_(then)
+
+
+def _put_array(array: Any, then: Any) -> None:
+    if not _same(array, then):
+        array[...] = then
+
+
+def _flags(parameters: list[Parameter]) -> list[bool]:
+    return [each.requires_grad for each in parameters]
+
+
+def _put_flags(parameters: list[Parameter], then: list[bool]) -> None:
+    for parameter, learns in zip(parameters, then, strict=True):
+        if parameter.requires_grad != learns:
+            parameter.requires_grad_(learns)
 
 
 def _same(a: Any, b: Any) -> bool:
+    """True if they are one object or have equal values. A cache that is filled again with the same has not changed."""
     if a is b:
         return True
     if torch.is_tensor(a) and torch.is_tensor(b):
         if a.is_sparse or b.is_sparse:
             return a.is_sparse == b.is_sparse and _same(a.coalesce().values(), b.coalesce().values())
-        return a.shape == b.shape and (torch.equal(a, b) or bool(((a == b) | (a.isnan() & b.isnan())).all()))
+        alike = (a.shape, a.device) == (b.shape, b.device)
+        return alike and (torch.equal(a, b) or bool(((a == b) | (a.isnan() & b.isnan())).all()))
     if type(a) is not type(b):
         return False
     if isinstance(a, dict):

@@ -9,8 +9,8 @@ from collections.abc import Callable
 from typing import Any
 
 from colabguard.frameworks import _trainers
-from colabguard.frameworks.torch import calls
-from colabguard.frameworks.torch.stopwatch import Stopwatch
+from colabguard.frameworks.torch.batches import tensors
+from colabguard.frameworks.torch.remedies.stopwatch import Stopwatch
 from colabguard.probe import Gauge, Probe
 from colabguard.records import Change, Fidelity, facts
 from colabguard.records.remedies import OffloadOutputs
@@ -23,12 +23,11 @@ def instrument(probe: Probe, module: Any) -> None:
 
 
 def _foresee(probe: Probe, module: Any) -> None:
-    """RAM can run out anywhere in the loop, so the stack need not show that the outputs filled it."""
+    """Say how much RAM the outputs will need. It can run out anywhere in the loop, so the stack need not show them."""
     piles: dict[int, tuple[int, int]] = {}  # bytes and batches so far
     batches = 0
 
     def evaluate(original: Callable[..., Any], trainer: Any, *args: Any, **kwargs: Any) -> Any:
-        __tracebackhide__ = True
         nonlocal batches
         piles.clear()
         batches = operator.length_hint(args[0] if args else kwargs.get("dataloader"))
@@ -36,14 +35,13 @@ def _foresee(probe: Probe, module: Any) -> None:
         probe.gauges[Gauge.KEPT_OUTPUTS] = batches = 0
         return result
 
-    def add(original: Callable[..., None], pile: Any, tensors: Any) -> None:
-        __tracebackhide__ = True
+    def add(original: Callable[..., None], pile: Any, outputs: Any) -> None:
         size, count = piles.get(id(pile), (0, 0))
-        for each in calls.tensors([tensors]):
+        for each in tensors(outputs):
             size += each.nbytes * (2 if each.is_cpu and pile.do_nested_concat else 1)  # joining copies the pile
         piles[id(pile)] = size, count + 1
         probe.gauges[Gauge.KEPT_OUTPUTS] = batches * sum(size / count for size, count in piles.values())
-        original(pile, tensors)
+        original(pile, outputs)
 
     probe.wrap(module.Trainer, "evaluation_loop", evaluate)
     probe.wrap(module.EvalLoopContainer, "add", add)
@@ -55,12 +53,11 @@ def _offload(probe: Probe, module: Any) -> None:
     def weigh(error: BaseException) -> None:
         for frame, _ in traceback.walk_tb(error.__traceback__):
             scope = frame.f_locals if frame.f_code.co_name == "evaluation_loop" else {}
-            piles = [each.tensors for each in scope.values() if type(each).__name__ == "EvalLoopContainer"]
-            if held := sum(each.nbytes for each in calls.tensors(piles) if each.is_cuda):
+            piles = [each.tensors for each in scope.values() if type(each) is module.EvalLoopContainer]
+            if held := sum(each.nbytes for each in tensors(piles) if each.is_cuda):
                 probe.remember(facts.OutputsOnCard(held))
 
     def evaluate(original: Callable[..., Any], trainer: Any, *args: Any, **kwargs: Any) -> Any:
-        __tracebackhide__ = True
         written, trainer.args.eval_accumulation_steps = trainer.args.eval_accumulation_steps, 1
         name, place = _trainers.named(trainer, "trainer")
         reason, edit = "the same outputs are gathered in RAM", "set eval_accumulation_steps=1 in TrainingArguments"
@@ -74,7 +71,6 @@ def _offload(probe: Probe, module: Any) -> None:
             running.pop()
 
     def move(original: Callable[[Any], None], outputs: Any) -> None:
-        __tracebackhide__ = True
         with running[-1][0].running([running[-1][1]]) if running else contextlib.nullcontext():
             original(outputs)
 

@@ -50,7 +50,6 @@ class Shares:
                 trainer.compute_loss = own
 
     def _loss(self, compute: Callable[..., Any], model: Any, inputs: Any, *args: Any, **kwargs: Any) -> Any:
-        __tracebackhide__ = True
         if args or kwargs.get("return_outputs") or not torch.is_tensor(kwargs.get(_COUNT)):
             return compute(model, inputs, *args, **kwargs)
         share = terms(inputs) * self.per_term  # first, since compute_loss may pop the labels

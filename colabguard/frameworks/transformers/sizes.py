@@ -45,14 +45,12 @@ class Sizes:
 
     def construct(self, original: Callable[..., Any], trainer: Any, *args: Any, **kwargs: Any) -> None:
         """What fails between here and train() must leave the batch to us as well."""
-        __tracebackhide__ = True
         original(trainer, *args, **kwargs)
         if getattr(trainer, "train_dataset", None) is not None and not _has_own_engine(trainer):
             self._probe.remember(facts.TrainerAccumulates())
 
     def train(self, original: Callable[..., Any], trainer: Any, *args: Any, **kwargs: Any) -> Any:
         """Arguments change here and not in the loop, since a resume is decided in between."""
-        __tracebackhide__ = True
         if _has_own_engine(trainer):
             return original(trainer, *args, **kwargs)
         self._probe.remember(facts.TrainerAccumulates())
@@ -76,7 +74,6 @@ class Sizes:
 
     def count_steps(self, original: Callable[..., Any], trainer: Any, args: Any, loader: Any, *more: Any) -> Any:
         """The first sight of the training loader, before anything is computed from its length."""
-        __tracebackhide__ = True
         training = self._training.get(id(trainer))
         if training and (size := batch_size(loader)) and trl.generates(trainer):
             # Its loader's batch is a whole generation's, which stays even where it equals the size that was lowered.
@@ -96,7 +93,6 @@ class Sizes:
 
     def next_step(self, original: Callable[..., Any], trainer: Any, *args: Any, **kwargs: Any) -> Any:
         """Where the Trainer counts no labels it averages the parts' means, which is right only for equal parts."""
-        __tracebackhide__ = True
         if training := self._training.get(id(trainer)):
             self._probe.using((training.knob,))
         batches, counted = result = original(trainer, *args, **kwargs)
@@ -107,7 +103,6 @@ class Sizes:
         return result
 
     def part(self, original: Callable[..., Any], trainer: Any, *args: Any, **kwargs: Any) -> Any:
-        __tracebackhide__ = True
         training = self._training.get(id(trainer))
         if not training or not training.shares.per_term or training.shares.needed is False or _scales_itself(trainer):
             return original(trainer, *args, **kwargs)
@@ -115,7 +110,6 @@ class Sizes:
             return original(trainer, *args, **kwargs)
 
     def evaluation_loader(self, original: Callable[..., Any], trainer: Any, *args: Any, **kwargs: Any) -> Any:
-        __tracebackhide__ = True
         name, place = _trainers.named(trainer, "trainer")
         arrived = self._written.get(trainer.args, EVAL)
         knob, size = _trainers.batch_knob(self._probe, "eval", arrived, f"{name}.args.{EVAL}", place)

@@ -1,4 +1,4 @@
-"""With segments that can grow, the card's allocator does not strand free memory between its blocks."""
+"""Let the card's segments grow, so that its allocator does not strand free memory between its blocks."""
 
 from __future__ import annotations
 

@@ -11,16 +11,17 @@ from typing import Any
 import torch
 from torch.nn import Module, ModuleList, Sequential
 
-from colabguard.frameworks.torch import calls
-from colabguard.frameworks.torch.snapshots import Attributes, Randomness
-from colabguard.frameworks.torch.stopwatch import Stopwatch
-from colabguard.frameworks.torch.trees import Walker, is_plain
+from colabguard.frameworks.torch import second_pass
+from colabguard.frameworks.torch.batches import ARGUMENTS, is_plain
+from colabguard.frameworks.torch.calls import Handler, ModelCall, Seam
+from colabguard.frameworks.torch.remedies.stopwatch import Stopwatch
 from colabguard.knobs import sinks
 from colabguard.probe import Probe
+from colabguard.probe.trampoline import trampoline
 from colabguard.records import Change, Fidelity
 from colabguard.records.remedies import Recompute
+from colabguard.system.nested import TooDeep
 
-_LARGEST_STATISTIC = 1 << 16  # elements; a larger buffer is a mask or a table, which no forward pass changes
 _SWITCH = "gradient_checkpointing"  # Hugging Face's
 
 
@@ -32,7 +33,7 @@ def is_possible(model: Module) -> bool:
 
 @contextlib.contextmanager
 def recomputing(model: Module, watch: Stopwatch | None = None) -> Iterator[None]:
-    """For one forward pass, so that nothing of ours is on the model when the user's code sees it."""
+    """Checkpoint the model's blocks for one forward pass. Nothing of ours is on it when the user's code sees it."""
     with contextlib.ExitStack() as stack:
         if switches := _switches(model):
             for layer in switches:
@@ -48,7 +49,7 @@ def recomputing(model: Module, watch: Stopwatch | None = None) -> Iterator[None]
 
 
 def _switches(model: Module) -> list[Module]:
-    """Its layers also leave out their cache of keys and values, which a second pass would add to."""
+    """The layers with Hugging Face's switch. It also turns off their cache, which a second pass would add to."""
     supported = any(getattr(type(each), "supports_gradient_checkpointing", False) for each in model.modules())
     return [each for each in model.modules() if hasattr(each, _SWITCH)] if supported else []
 
@@ -73,21 +74,20 @@ def _blocks(module: Module) -> Iterator[Module]:
 
 
 def _in_runs(watch: Stopwatch | None, chain: Sequential, value: Any) -> Any:
-    """Runs of about the root of its length keep the least. None begins with a layer that overwrites its input."""
-    __tracebackhide__ = True
+    """Run a chain in runs of about the root of its length. None begins with a layer that overwrites its input."""
     runs: list[list[Module]] = [[]]
     length = math.isqrt(len(chain)) if any(each._modules for each in chain) or len(chain) >= 8 else len(chain)
     for layer in chain:
         first = next(each for each in layer.modules() if not each._modules)
         overwrites = getattr(first, "inplace", False)
         if overwrites and not runs[-1]:
-            value = layer(value)
+            value = trampoline(layer, value)
         elif len(runs[-1]) >= length and not overwrites:
             runs.append([layer])
         else:
             runs[-1].append(layer)
     for run in runs:
-        through = functools.partial(functools.reduce, lambda given, layer: layer(given), run)
+        through = functools.partial(functools.reduce, lambda given, layer: trampoline(layer, given), run)
         value = _checkpoint(watch, run, through, value)
     return value
 
@@ -95,41 +95,18 @@ def _in_runs(watch: Stopwatch | None, chain: Sequential, value: Any) -> Any:
 def _checkpoint(
     watch: Stopwatch | None, layers: Sequence[Module], forward: Callable[..., Any], /, *args: Any, **kwargs: Any
 ) -> Any:
-    """The second pass meets the buffers, attributes and random states that the first did, and leaves none changed."""
-    __tracebackhide__ = True
-    leaves = Walker().leaves((args, kwargs))
-    # Any other argument, such as a cache, may be changed by the first pass.
-    if not torch.is_grad_enabled() or not all(torch.is_tensor(each) or is_plain(each) for each in leaves):
-        return forward(*args, **kwargs)
-    from torch.utils.checkpoint import checkpoint
+    """Call `forward`, which runs these layers, and keep its activations only if a second pass could not be faithful."""
+    if not torch.is_grad_enabled() or not _can_be_copied((args, kwargs)):
+        return trampoline(forward, *args, **kwargs)
+    return second_pass.checkpointed(layers, forward, (args, kwargs), watch.running if watch else None)
 
-    group = ModuleList(layers)
-    devices = {each.device for each in (*calls.tensors(leaves), *group.parameters())}
-    random, attributes, first = Randomness(devices), Attributes(group), True
-    statistics = [
-        (layer._buffers, name, buffer.clone())
-        for layer in group.modules()
-        for name, buffer in layer._buffers.items()
-        if buffer is not None and buffer.numel() <= _LARGEST_STATISTIC
-    ]
-    skeleton, count = Walker().rebuild((args, kwargs), iter([None] * len(leaves))), len(leaves)
 
-    def compute(*given: Any) -> Any:
-        __tracebackhide__ = True
-        nonlocal first
-        args, kwargs = Walker().rebuild(skeleton, iter(given[:count]))
-        with contextlib.ExitStack() as stack:
-            if not first:
-                stack.enter_context(watch.running(devices) if watch else contextlib.nullcontext())
-                stack.enter_context(random.again())
-                stack.enter_context(attributes.again())
-                for buffers, name, before in statistics:
-                    buffers[name] = before.clone()
-            first = False
-            return forward(*args, **kwargs)
-
-    markers = [torch.empty(0, device=device) for device in devices]  # for the autocast state of each
-    return checkpoint(compute, *leaves, *markers, use_reentrant=False, preserve_rng_state=False)
+def _can_be_copied(arguments: Any) -> bool:
+    """False for such as a library's cache, which the first pass may change."""
+    try:
+        return all(torch.is_tensor(each) or is_plain(each) for each in ARGUMENTS.leaves(arguments))
+    except TooDeep:
+        return False
 
 
 def _set(stack: contextlib.ExitStack, owner: Any, name: str, value: Any) -> None:
@@ -141,26 +118,24 @@ def _set(stack: contextlib.ExitStack, owner: Any, name: str, value: Any) -> None
     attributes[name] = value
 
 
+class Recomputer(Handler):
+    def __init__(self, probe: Probe) -> None:
+        self._probe, self._remedy = probe, probe.plan.of(Recompute)[-1]
+        self._watches: dict[type, Stopwatch] = {}
+
+    def handle(self, call: ModelCall) -> Any:
+        model, kind = call.model, type(call.model)
+        if kind.__name__ not in self._remedy.models or not torch.is_grad_enabled():
+            return call.proceed()
+        if kind not in self._watches and is_possible(model):
+            self._probe.changed(change := _change(model, self._remedy))
+            self._watches[kind] = Stopwatch(self._probe, change.name)
+        with recomputing(model, self._watches.get(kind)):
+            return call.proceed()
+
+
 def instrument(probe: Probe) -> None:
-    remedy, inside = probe.plan.of(Recompute)[-1], False
-    watches: dict[type, Stopwatch] = {}
-
-    def call(original: Callable[..., Any], model: Module, /, *args: Any, **kwargs: Any) -> Any:
-        __tracebackhide__ = True
-        nonlocal inside
-        if inside or type(model).__name__ not in remedy.models or not torch.is_grad_enabled() or calls.is_traced():
-            return original(model, *args, **kwargs)
-        if type(model) not in watches and is_possible(model):
-            probe.changed(change := _change(model, remedy))
-            watches[type(model)] = Stopwatch(probe, change.name)
-        inside = True
-        try:
-            with recomputing(model, watches.get(type(model))):
-                return original(model, *args, **kwargs)
-        finally:
-            inside = False
-
-    calls.Patch(probe, "_call_impl", call).on()
+    Seam.of(probe).add(Recomputer(probe))
 
 
 def _change(model: Module, remedy: Recompute) -> Change:

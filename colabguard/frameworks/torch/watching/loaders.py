@@ -12,11 +12,12 @@ from torch.utils import data
 from torch.utils.weak import WeakIdKeyDictionary
 
 from colabguard import probe as probes
-from colabguard.frameworks.torch import labels, samplers
-from colabguard.frameworks.torch.labels import Label
+from colabguard.frameworks.torch.watching import labels, samplers
+from colabguard.frameworks.torch.watching.labels import Label
 from colabguard.knobs.sinks import arrive
 from colabguard.probe import Probe
 from colabguard.records import Change, Fidelity, Kind, Knob, Origin, Phase, events, facts
+from colabguard.system import faults
 
 _ONLY_WITH_WORKERS = {
     "prefetch_factor": None,
@@ -45,7 +46,6 @@ def instrument(probe: Probe) -> None:
     no_workers = any(ceiling.kind == "workers" and ceiling.new == 0 for ceiling in probe.plan.ceilings)
 
     def construct(original: Callable[..., None], loader: Any, *args: Any, **kwargs: Any) -> None:
-        __tracebackhide__ = True
         if no_workers:  # the count may come from a loader that was lowered, and these options need workers
             with contextlib.suppress(TypeError):
                 call = signature.bind(loader, *args, **kwargs)
@@ -85,12 +85,17 @@ def fit(loader: Any, probe: Probe, label: Callable[[], Label]) -> Sink | None:
                 _follow_sampler(loader, sink.left["batch"])
         _fit_workers(loader, sink, probe)
     except Exception as error:  # a subclass may keep its settings in any way
+        faults.record("reading a loader's sizes", error)
         probe.note(f"ColabGuard cannot read the sizes of a {type(loader).__name__}: {error!r}")
         return None
     return sink
 
 
 def resize(loader: Any, size: int, knob: Knob | None = None) -> bool:
+    """Give a loader this batch size, in place; False if it cannot have it. The caller reports the change.
+
+    From now on the loader's batches are attributed to `knob`, the caller's own setting as written.
+    """
     sampler = samplers.of(loader) if isinstance(loader, data.DataLoader) else None
     if sampler is None or not samplers.resize(sampler, size):
         return False
@@ -120,7 +125,7 @@ def _sink(label: Label, sampler: Any) -> Sink:
 
 
 def _share(sampler: Any, sink: Sink) -> None:
-    """A sampler may serve several loaders, and is lowered once."""
+    """Note the sink under its sampler too, which may serve several loaders and is lowered once."""
     with contextlib.suppress(TypeError):  # it has __slots__
         _sinks[sampler] = sink
 
@@ -178,7 +183,7 @@ def _fit_workers(loader: Any, sink: Sink, probe: Probe) -> None:
 
 
 def _drop_workers(loader: Any) -> None:
-    """Persistent workers keep the settings that they started with. They end with their iterator."""
+    """End its persistent workers, which keep the settings that they started with."""
     loader._iterator = None
 
 

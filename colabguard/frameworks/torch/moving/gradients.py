@@ -2,15 +2,15 @@
 
 from __future__ import annotations
 
-import contextlib
 import functools
 import sys
 from collections.abc import Callable, Iterator
-from typing import Any, NoReturn
+from typing import Any
 
 import torch
 from torch.optim.optimizer import register_optimizer_step_pre_hook
 
+from colabguard.frameworks.torch.freeing import free_graphs
 from colabguard.state.pickling import identity
 
 # Where a cell names one of these, the weights that it was given are about to be frozen.
@@ -28,20 +28,20 @@ class Current:
 
 
 def is_private(tensor: Any) -> bool:
-    """Nothing but the tensor refers to its gradient, or to that gradient's memory."""
-    return _holders(tensor) == _holders_when_private()
+    """True if nothing but the tensor refers to its gradient, or to that gradient's memory."""
+    return _references(tensor) == _references_when_private()
 
 
-def _holders(tensor: Any) -> tuple[int, int, int]:
+def _references(tensor: Any) -> tuple[int, int, int]:
     grad = tensor.grad
     return sys.getrefcount(grad), grad._use_count(), torch._C._storage_Use_Count(grad.untyped_storage()._cdata)
 
 
 @functools.cache
-def _holders_when_private() -> tuple[int, int, int]:
+def _references_when_private() -> tuple[int, int, int]:
     tensor = torch.empty(1, device="cpu")
     tensor.grad = torch.empty(1, device="cpu")
-    return _holders(tensor)
+    return _references(tensor)
 
 
 def _tensors(objects: list[Any]) -> Iterator[Any]:
@@ -56,20 +56,7 @@ def drop_gradients(objects: list[Any]) -> None:
 
 
 def drop_graphs(objects: list[Any]) -> None:
-    def refuse(_: None) -> NoReturn:
-        raise RuntimeError("%%guard freed this graph, which a step that failed had left on the GPU. Compute it again.")
-
-    nodes = [tensor.grad_fn for tensor in _tensors(objects) if tensor.is_cuda and tensor.grad_fn is not None]
-    seen = set(nodes)
-    for node in nodes:
-        for name in (name for name in dir(node) if name.startswith("_raw_saved_")):
-            with contextlib.suppress(RuntimeError):  # it is freed already, absent, or has hooks
-                saved = getattr(node, name)
-                for each in saved if isinstance(saved, tuple) else (saved,):
-                    each.register_hooks(lambda _: None, refuse)
-        earlier = {each for each, _ in node.next_functions if each is not None} - seen
-        seen |= earlier
-        nodes += earlier
+    free_graphs(tensor for tensor in _tensors(objects) if tensor.is_cuda)
 
 
 def frozen(objects: list[Any], mentions: set[str]) -> Iterator[Any]:

@@ -10,7 +10,7 @@ from typing import Any
 import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 
-from colabguard.frameworks.torch.calls import tensors
+from colabguard.frameworks.torch.batches import tensors
 
 _WORTH_DROPPING = 2**16  # bytes; smaller tensors may be statistics that an operator divides by
 
@@ -70,7 +70,7 @@ class Tally(TorchDispatchMode):
         return block, tensor.shape, tensor.stride(), tensor.dtype, tensor.device
 
     def unpack(self, saved: Any) -> torch.Tensor:
-        """The backward pass allocates the same for any values."""
+        """Give zeros in place of what was dropped: the backward pass allocates the same for any values."""
         if isinstance(saved, torch.Tensor):
             return saved
         _, shape, stride, dtype, device = saved

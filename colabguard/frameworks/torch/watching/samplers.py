@@ -9,6 +9,8 @@ from typing import Any
 
 from torch.utils import data
 
+from colabguard.system import faults
+
 _SHUFFLING = (data.RandomSampler, data.SubsetRandomSampler, data.WeightedRandomSampler, data.DistributedSampler)
 
 
@@ -33,14 +35,14 @@ def shuffles(sampler: Any) -> bool:
 
 
 def length(sized: Any) -> int:
-    """0 if it has none."""
-    with contextlib.suppress(Exception):
+    """Its length, or 0 if it has none."""
+    with faults.tolerated("asking for a length"), contextlib.suppress(TypeError, NotImplementedError):
         return len(sized)
     return 0
 
 
 def resize(sampler: Any, new: int) -> bool:
-    """False, with nothing changed, for a sampler that worked out its batches when it was built."""
+    """Set its batch size. False, with nothing changed, for a sampler that worked out its batches when it was built."""
     old, batches = size(sampler), length(sampler)
     if old == new:
         return True

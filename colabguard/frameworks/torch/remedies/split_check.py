@@ -1,9 +1,15 @@
-"""Try a split on a few samples, and learn from it how to join the parts. It leaves the model as it was."""
+"""Try a split on a few samples, and learn from it how to join the parts.
+
+The samples run together and in two parts, with noise and batch statistics switched off. Results whose shape grows with
+the batch must equal their parts, concatenated. For any other, such as a loss, the check looks for the sum or weighted
+mean that gives it. All of this is a second pass, so it leaves nothing behind.
+"""
 
 from __future__ import annotations
 
 import contextlib
 import itertools
+from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -12,11 +18,15 @@ import torch
 from torch.nn import Module
 from torch.nn.modules.batchnorm import _NormBase
 
-from colabguard.frameworks.torch import calls, joins
-from colabguard.frameworks.torch.determinism import Deterministic
-from colabguard.frameworks.torch.joins import Mean, Rule
-from colabguard.frameworks.torch.snapshots import Attributes, Randomness
-from colabguard.frameworks.torch.trees import RESULTS, Batch, Unsplittable, Walker
+from colabguard.frameworks.torch import calls, second_pass
+from colabguard.frameworks.torch.batches import RESULTS, Batch, Unsplittable, leaves_of
+from colabguard.frameworks.torch.freeing import forget
+from colabguard.frameworks.torch.remedies import joins
+from colabguard.frameworks.torch.remedies.determinism import Deterministic
+from colabguard.frameworks.torch.remedies.joins import Mean, Rule
+from colabguard.frameworks.torch.snapshots import Scope, Snapshot
+from colabguard.probe.tracebacks import cause_of
+from colabguard.system import faults, places
 
 _MIXES = "its result for one sample depends on the others, or its batch is not on the first axis"
 _REDUCES = "it returns a value that is neither a sum nor a known mean over the samples"
@@ -29,6 +39,7 @@ class Recipe:
     normalises: bool  # by the statistics of the batch
     running: list[Module]  # the layers that keep such statistics
     reduces: bool  # it returns a loss or the like, whose rule holds for this batch only
+    leak: str | None  # see SecondPass.leak; only a thorough check looks for one
 
 
 @dataclass
@@ -46,26 +57,33 @@ class SplitCheck:
         self.sizes = (2, 3) if self.part >= 5 else (2, 2) if self.part >= 2 and batch.size >= 4 else (1, 1)
         self.deterministic = Deterministic()
         self.tensors = [*model.parameters(), *filter(torch.is_tensor, batch.leaves)]
-        self.random = Randomness({tensor.device for tensor in self.tensors})
         self.tolerance = 0.0
+        self.leak: str | None = None
 
     def run(self, thorough: bool) -> Recipe:
-        """Raises Unsplittable. A thorough check also looks for state, and compares gradients."""
+        """Return how to join the parts, or raise Unsplittable. A thorough check also tests state and gradients."""
         _check_layers(self.model)
-        before = Attributes(self.model, values=True)
         try:
-            with self._precision():
+            before = Snapshot([self.model], self.tensors, thorough=True)
+            self.random = before.random
+            # Libraries may write, as a compiler does to its cache.
+            with second_pass.unnoticed(before, places.is_users if thorough else None), self._precision():
                 # Not no_grad, under which a model may take another path; this keeps no activations either.
-                with torch.autograd.graph.saved_tensors_hooks(_drop, _drop):
+                with torch.autograd.graph.saved_tensors_hooks(forget, forget):
                     if thorough:
                         self._check_state()
                     recipe = self._recipe()
                 if thorough and torch.is_grad_enabled() and sum(self.sizes) <= self.part:
                     self._check_gradients(recipe.rules)
                 return recipe
-        finally:
-            before.restore()
-            self.random.restore()
+        except second_pass.ReachesOut:
+            raise Unsplittable("it opens or writes a file, which each part would do again") from None
+        except Exception as error:
+            if isinstance(error, Unsplittable) or cause_of(error).is_memory:
+                raise
+            faults.record("checking a split", error)
+            first_line = str(error).partition("\n")[0][:200]
+            raise Unsplittable(f"it fails on a part of the batch ({type(error).__name__}: {first_line})") from None
 
     @contextlib.contextmanager
     def _precision(self) -> Iterator[None]:
@@ -88,28 +106,30 @@ class SplitCheck:
             yield
 
     def _call(self, samples: list[int]) -> list[Any]:
-        given = self.batch.pick(samples).leaves
+        given = self.batch.pick(samples)
         leaves = [leaf.clone() if torch.is_tensor(leaf) else leaf for leaf in given]
-        args, kwargs = self.batch.call(leaves)
+        args, kwargs = self.batch.arguments(leaves)
+        before = leaves_of((args, kwargs))
         self.random.restore()
         self.deterministic.divisors = []
         with self.deterministic:
             result = self.forward(*args, **kwargs)
-        after = Walker(len(samples)).leaves((args, kwargs))
         returned = any(result is each for each in (*args, *kwargs.values()))  # then the change is not lost
-        rearranged = sum(map(torch.is_tensor, after)) > sum(map(torch.is_tensor, leaves)) and not returned
-        if rearranged or any(torch.is_tensor(a) and joins.error(a, b) for a, b in zip(given, leaves, strict=True)):
+        sliced = list(itertools.compress(leaves, self.batch.sliced))
+        grown = not returned and _has_grown(before, leaves_of((args, kwargs)), sliced)
+        if grown or any(torch.is_tensor(a) and joins.error(a, b) for a, b in zip(given, leaves, strict=True)):
             raise Unsplittable("it changes its arguments in place")
-        return RESULTS.leaves(result)
+        return leaves_of(result, RESULTS)
 
     def _check_state(self) -> None:
+        """Refuse a model that each call changes. What a call does outside the model is only noted."""
         self._call(list(range(self.sizes[0])))  # a first call may fill caches
-        warm = Attributes(self.model, values=True)
-        self._call(list(range(self.batch.size))[-self.sizes[0] :])
-        statistics = {id(buffer) for layer in self._running() for buffer in layer.buffers(recurse=False)}
-        warm.tensors = [entry for entry in warm.tensors if id(entry[1]) not in statistics]
-        if name := warm.changed():
-            raise Unsplittable(f"each call changes {name}")
+        with second_pass.unnoticed(Snapshot([self.model], self.tensors, thorough=True)) as second:
+            self._call(list(range(self.batch.size))[-self.sizes[0] :])
+            statistics = {id(buffer) for layer in self._running() for buffer in layer.buffers(recurse=False)}
+            if name := second.before.changed([Scope.LAYER, Scope.HELD], but=statistics):
+                raise Unsplittable(f"each call changes {name}")
+            self.leak = second.leak()
 
     def _running(self) -> list[Module]:
         return [
@@ -147,6 +167,7 @@ class SplitCheck:
             self.deterministic.normalises,
             self._running(),
             reduces,
+            self.leak,
         )
 
     def _reduction(self, index: int, outcome: Outcome) -> Rule:
@@ -182,7 +203,7 @@ class SplitCheck:
         return counted or [rule for rule in rules if errors[rule] <= 4 * least + self.tolerance / 50]
 
     def _check_gradients(self, rules: list[Rule]) -> None:
-        """A layer that starts at zero hides in the result what shows in the gradient."""
+        """Compare gradients too: a layer that starts at zero hides in the result what shows in them."""
         groups = self._extremes(joins.padding(self.batch))
         try:
             whole = self._gradient(self._call(list(itertools.chain(*groups))))
@@ -207,8 +228,12 @@ class SplitCheck:
         ]
 
 
-def _drop(_: Any) -> None:
-    return None
+def _has_grown(before: list[Any], after: list[Any], sliced: list[Any]) -> bool:
+    """True if the arguments have gained anything but a stand-in for a tensor of samples, as `.to(device)` makes."""
+    new = Counter(map(id, after)) - Counter(map(id, before))
+    gained = [leaf for leaf in after if id(leaf) in new]
+    replaced = set(map(id, filter(torch.is_tensor, sliced))) - set(map(id, after))
+    return not all(map(torch.is_tensor, gained)) or len(gained) > len(replaced)
 
 
 def _divides_like(rule: Rule, outcome: Outcome) -> bool:

@@ -9,8 +9,8 @@ from typing import Any
 
 import torch
 
-from colabguard.frameworks.torch.determinism import Deterministic
-from colabguard.frameworks.torch.trees import RESULTS, Batch, Unsplittable, is_plain
+from colabguard.frameworks.torch.batches import RESULTS, Batch, Unsplittable, is_plain
+from colabguard.frameworks.torch.remedies.determinism import Deterministic
 
 
 @dataclass(frozen=True, eq=False)

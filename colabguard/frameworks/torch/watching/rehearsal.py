@@ -1,4 +1,8 @@
-"""Run a step's calls on two and on three samples. Every allocation is then a line in the batch size."""
+"""Run a step's calls on two and on three samples, and count what they allocate.
+
+Each allocation is then a line in the batch size, and the peak at any size is the highest of those lines. The passes
+are second passes, on twins of the parameters, so the user's gradients and hooks see nothing of them.
+"""
 
 from __future__ import annotations
 
@@ -6,7 +10,7 @@ import contextlib
 import dis
 import weakref
 from collections import Counter
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 from types import FrameType
 from typing import Any
@@ -14,11 +18,14 @@ from typing import Any
 import torch
 from torch.nn import Module
 
-from colabguard.frameworks.torch import calls, quiet, recompute
-from colabguard.frameworks.torch.snapshots import Attributes, Randomness
-from colabguard.frameworks.torch.tally import Moment, Tally
-from colabguard.frameworks.torch.trees import Batch, Walker
+from colabguard.frameworks.torch import batches, calls, second_pass
+from colabguard.frameworks.torch.batches import ARGUMENTS, Arguments, Batch, Unsplittable
+from colabguard.frameworks.torch.remedies import recompute
+from colabguard.frameworks.torch.second_pass import ReachesOut
+from colabguard.frameworks.torch.snapshots import Snapshot
+from colabguard.frameworks.torch.watching.tally import Moment, Tally
 from colabguard.records.memory import Line, Profile
+from colabguard.system import faults
 
 Lengths = dict[int, tuple[int, int]]  # for each dimension of a batch that varies, its shortest and longest length
 
@@ -33,25 +40,24 @@ class _Tensor:
     requires_grad: bool
 
 
-class Call:
+class KeptCall:
     """A model's call, of which only the first sample is kept."""
 
-    def __init__(self, model: Module, args: tuple[Any, ...], kwargs: dict[str, Any], caller: FrameType | None) -> None:
-        self.model, self.size = weakref.ref(model), calls.batch_size(args, kwargs)
+    def __init__(self, model: Module, batch: Batch, caller: FrameType | None) -> None:
+        self.model, self.size = weakref.ref(model), batch.size
         self.device: str = next(model.parameters()).device.type
         self.grad_enabled, self.modes = torch.is_grad_enabled(), [each.training for each in model.modules()]
         self.autocast = torch.get_autocast_dtype(self.device) if torch.is_autocast_enabled(self.device) else None
         self._caller = (caller.f_code, caller.f_lasti) if caller else None
-        batch = Batch.of(args, kwargs, self.size)
         first = [leaf[:1] if cut else leaf for leaf, cut in zip(batch.leaves, batch.sliced, strict=True)]
         self.shape = next((tuple(each.shape) for each in batch.tensors()), ())
         self.data = sum(each.nbytes for each in batch.tensors() if each.device.type == self.device)
         if not self.size or sum(getattr(leaf, "nbytes", 0) for leaf in first) > _LARGEST_COPY:
-            raise ValueError("no sample can be kept")
+            raise Unsplittable("no sample can be kept")
         self._sliced, self._leaves = batch.sliced, list(map(_kept, first))
-        self._skeleton = batch.call([None] * len(first))
+        self._skeleton = batch.arguments([None] * len(first))
 
-    def arguments(self, samples: int, lengths: Lengths) -> tuple[tuple[Any, ...], dict[str, Any]]:
+    def arguments(self, samples: int, lengths: Lengths) -> Arguments:
         leaves = []
         for leaf, cut in zip(self._leaves, self._sliced, strict=True):
             if isinstance(leaf, _Tensor):
@@ -59,8 +65,8 @@ class Call:
                 # Not a leaf, which a layer could not change in place.
                 leaves.append(values.to(leaf.device).detach().requires_grad_(leaf.requires_grad).clone())
             else:
-                leaves.append((leaf * samples if isinstance(leaf, list) else leaf[[0] * samples]) if cut else leaf)
-        return Walker().rebuild(self._skeleton, iter(leaves))
+                leaves.append(batches.pick(leaf, [0] * samples) if cut else leaf)
+        return ARGUMENTS.rebuild(self._skeleton, iter(leaves))
 
     def keeps_result(self) -> bool:
         """True where the caller puts it in a variable and goes on to the backward pass."""
@@ -72,9 +78,9 @@ class Call:
 
 
 class Rehearsal:
-    """It leaves the models, their gradients, the user's variables and the random states as they were."""
+    """Profiles one step, in each of the ways that it could be run."""
 
-    def __init__(self, step: Sequence[Call], lengths: Lengths) -> None:
+    def __init__(self, step: Sequence[KeptCall], lengths: Lengths) -> None:
         self._calls = [(call, model) for call in step if (model := call.model()) is not None]
         self._models = list(dict.fromkeys(model for _, model in self._calls))
         self._lengths, self._device, self._size = lengths, step[-1].device, step[-1].size
@@ -83,12 +89,11 @@ class Rehearsal:
 
     def profile(self, *, recomputing: bool = False, graph: bool = True) -> Profile | None:
         few, more = (2, 3) if self._size > 2 else (self._size, self._size)
-        try:
+        large = None
+        with faults.tolerated("rehearsing a step", but=torch.OutOfMemoryError), contextlib.suppress(ReachesOut):
             small = self._moments(few, recomputing, graph)
             large = self._moments(more, recomputing, graph) if more > few else small
-        except (Exception, quiet.ReachesOut) as error:
-            if isinstance(error, torch.OutOfMemoryError):
-                raise
+        if large is None:
             return None
         if len(small) != len(large):  # the sizes take different paths, so only the peaks compare
             small, large = ([max(each, key=lambda moment: moment.alive)] for each in (small, large))
@@ -105,16 +110,15 @@ class Rehearsal:
     def _moments(self, samples: int, recomputing: bool, graph: bool) -> list[Moment]:
         tally = Tally(self._device)
         with contextlib.ExitStack() as stack:
-            stack.enter_context(calls.unwatched())
             stack.enter_context(torch.inference_mode(False))
-            stack.callback(Randomness({next(model.parameters()).device for model in self._models}).restore)
             stack.callback(torch.clear_autocast_cache)
             torch.clear_autocast_cache()
-            learning = [each for model in self._models for each in stack.enter_context(self._stand_in(model, tally))]
+            before = Snapshot(self._models, thorough=True)
+            second = stack.enter_context(second_pass.unnoticed(before, second_pass.everywhere))
+            learning = [each for model in self._models for each in self._stand_in(model, tally)]
             for model in self._models if recomputing else ():
                 stack.enter_context(recompute.recomputing(model))
             arguments = [call.arguments(samples, self._lengths) for call, _ in self._calls]
-            printed = stack.enter_context(quiet.silenced())
             with tally, torch.autograd.graph.saved_tensors_hooks(tally.pack, tally.unpack):
                 kept, losses = [], []
                 for (call, model), (args, kwargs) in zip(self._calls, arguments, strict=True):
@@ -122,7 +126,7 @@ class Rehearsal:
                         layer.training = training
                     casting = torch.autocast(self._device, call.autocast, enabled=call.autocast is not None)
                     with torch.set_grad_enabled(call.grad_enabled and graph), casting:
-                        result = list(calls.tensors(model(*args, **kwargs)))
+                        result = list(batches.tensors(model(*args, **kwargs)))
                         self.output = sum(each.nbytes for each in result) // samples
                         losses += _losses(result)
                     kept += result if call.keeps_result() else []
@@ -130,18 +134,16 @@ class Rehearsal:
                 if losses := [each for each in losses if each.requires_grad]:
                     with torch.autocast(self._device, enabled=False):
                         torch.autograd.backward(losses, inputs=None if self._is_reentrant() else learning or None)
-            self.repeatable &= not printed.getvalue()
+            self.repeatable &= not second.leak()
         return tally.moments
 
     def _is_reentrant(self) -> bool:
-        """Such a checkpoint refuses a backward pass that names its inputs."""
+        """True if a model has reentrant checkpoints, which refuse a backward pass that names its inputs."""
         functions = (vars(each).get("_gradient_checkpointing_func") for m in self._models for each in m.modules())
         return any(getattr(each, "keywords", {}).get("use_reentrant") for each in functions)
 
-    @contextlib.contextmanager
-    def _stand_in(self, model: Module, tally: Tally) -> Iterator[list[torch.Tensor]]:
-        """Twins of the parameters share their values, and have neither their gradients nor their hooks."""
-        attributes, variables = Attributes(model, values=True), quiet.Globals(model)
+    def _stand_in(self, model: Module, tally: Tally) -> list[torch.Tensor]:
+        """Give the model twins of its parameters, and take the user's hooks off. The second pass undoes both."""
         twins = {id(each): torch.nn.Parameter(each.detach()) for each in model.parameters() if each.requires_grad}
         for twin in twins.values():
             twin.register_post_accumulate_grad_hook(tally.take_gradient)
@@ -151,11 +153,7 @@ class Rehearsal:
                 for key in [key for key, hook in hooks.items() if calls.is_users_hook(hook)]:
                     self.repeatable &= layer is model
                     del hooks[key]
-        try:
-            yield list(twins.values())
-        finally:
-            attributes.restore()
-            self.repeatable &= not variables.restore()
+        return list(twins.values())
 
 
 def _kept(leaf: Any) -> Any:
@@ -180,7 +178,7 @@ def _losses(result: list[torch.Tensor]) -> list[torch.Tensor]:
 
 
 def _envelope(lines: set[Line], size: int) -> tuple[Line, ...]:
-    """Those that are highest at some size, whether the gradients are there from the start or come one by one."""
+    """The lines that are highest at some size, whether the gradients are there from the start or come one by one."""
     sizes = {max(size >> shift, 1) for shift in range(size.bit_length())}
     highest = {
         max(lines, key=lambda line: line.at(samples) + share * line.gradients, default=Line(0, 0))

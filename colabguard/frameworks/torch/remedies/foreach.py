@@ -1,4 +1,4 @@
-"""An optimizer that steps over one parameter at a time needs temporaries for only that one."""
+"""Have optimizers step over one parameter at a time, so that they need temporaries for only that one."""
 
 from __future__ import annotations
 
@@ -8,7 +8,7 @@ from typing import Any
 
 from torch.optim.optimizer import register_optimizer_step_post_hook, register_optimizer_step_pre_hook
 
-from colabguard.frameworks.torch.stopwatch import Stopwatch
+from colabguard.frameworks.torch.remedies.stopwatch import Stopwatch
 from colabguard.probe import Probe
 from colabguard.records import Change, Fidelity
 from colabguard.records.remedies import NoForeach

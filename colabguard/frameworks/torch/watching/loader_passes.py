@@ -16,8 +16,9 @@ from torch.utils.data import DataLoader, IterableDataset, dataloader
 from torch.utils.data._utils import signal_handling, worker
 
 from colabguard import probe as probes
-from colabguard.frameworks.torch import labels, loaders, samplers
+from colabguard.frameworks.torch.watching import labels, loaders, samplers
 from colabguard.probe import Gauge, Probe
+from colabguard.probe.trampoline import trampoline
 from colabguard.records import Change, Fidelity, Knob
 from colabguard.system import places
 
@@ -47,7 +48,6 @@ class Passes:
         self.seen_training = False
 
     def begin(self, original: Callable[..., Any], loader: Any) -> Any:
-        __tracebackhide__ = True
         sink = loaders.fit(loader, self.probe, functools.partial(_label, loader))
         if sink is None:
             return original(loader)
@@ -71,7 +71,6 @@ class Passes:
         return iterator
 
     def deliver(self, original: Callable[..., Any], iterator: Any) -> Any:
-        __tracebackhide__ = True
         gauges, current = self.probe.gauges, self.open.get(iterator)
         if current and gauges[_ACTIVE] != current.number:
             self.probe.using(current.knobs)
@@ -96,7 +95,7 @@ class Passes:
         return batch
 
     def _expect_same_samples(self, loader: Any, iterator: Any, current: Pass, change: Change) -> None:
-        """A smaller evaluation batch gives the same result only if the pass reads what it would have read."""
+        """Report a smaller evaluation batch as `changed`, unless the pass reads what it would have read."""
 
         def differs(why: str) -> None:
             self.probe.changed(replace(change, fidelity=Fidelity.CHANGED, reason=why))
@@ -112,7 +111,7 @@ class Passes:
         self.probe.on_close(weakref.finalize(iterator, at_end))
 
     def _is_training(self, sink: loaders.Sink, iterator: Any) -> bool:
-        """An unlabelled loader stands for the training data until there is a better one."""
+        """True for the training data. An unlabelled loader stands for it until there is a better one."""
         if sink.phase == "eval" or not torch.is_grad_enabled():
             return False
         if sink.phase == "train":
@@ -148,7 +147,7 @@ def _work(folder: str, *args: Any, **kwargs: Any) -> None:
     if probes.current is None or probes.current.folder != folder:
         with contextlib.suppress(OSError):
             probes.install(folder, "worker")
-    _WORKER_LOOP(*args, **kwargs)
+    trampoline(_WORKER_LOOP, *args, **kwargs)
 
 
 def _length(loader: Any) -> int:

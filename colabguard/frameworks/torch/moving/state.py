@@ -13,7 +13,7 @@ from typing import Any
 
 import torch
 
-from colabguard.frameworks.torch import backends, devices, gradients
+from colabguard.frameworks.torch.moving import backends, devices, gradients
 from colabguard.state import handles
 from colabguard.state.adapters import ATTRIBUTES, FROZEN, Adapters, Patcher, Unmovable, blocks
 from colabguard.state.memory import Bytes, Span, memory_at

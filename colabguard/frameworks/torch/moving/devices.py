@@ -12,7 +12,7 @@ import torch
 from colabguard.state.memory import Bytes, DeviceSpan, Span
 
 TYPES = {"cuda"}  # of the devices whose memory can be sent and parked
-failed = False  # as has_failed() last found
+failed = False  # as gpu_has_failed() last found
 
 
 class StorageSpan(DeviceSpan):
@@ -67,7 +67,7 @@ def on_host(data: Bytes, size: int) -> Any:
     return storage
 
 
-def has_failed() -> bool:
+def gpu_has_failed() -> bool:
     """After a device-side assert or an illegal access, every CUDA call of the process fails."""
     global failed
     for device in range(torch.cuda.device_count() if torch.cuda.is_initialized() else 0):
@@ -81,13 +81,13 @@ def has_failed() -> bool:
 
 def trim() -> int:
     """Give cached GPU memory back to the driver. Returns what this process still holds."""
-    if not torch.cuda.is_initialized() or has_failed():
+    if not torch.cuda.is_initialized() or gpu_has_failed():
         return 0
     torch.cuda.empty_cache()
     return sum(torch.cuda.memory_reserved(device) for device in range(torch.cuda.device_count()))
 
 
-def in_use() -> int:
+def gpu_in_use() -> int:
     return torch.cuda.memory_allocated() if torch.cuda.is_initialized() else 0
 
 

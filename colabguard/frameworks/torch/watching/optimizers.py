@@ -12,8 +12,9 @@ from typing import Any
 import torch
 from torch.optim import Optimizer
 
-from colabguard.frameworks.torch import calls, quiet
-from colabguard.frameworks.torch.tally import Tally
+from colabguard.frameworks.torch import batches, second_pass
+from colabguard.frameworks.torch.watching.tally import Tally
+from colabguard.system import faults
 
 _SIDE, _COUNT = 128, 5  # of the small parameters; 8-bit optimizers treat smaller ones differently
 
@@ -40,7 +41,7 @@ def known() -> list[Optimizer]:
 
 
 def find(parameters: Iterable[torch.Tensor]) -> list[Optimizer]:
-    """The newest for each of these parameters. A wrapper counts as the optimizer inside it."""
+    """The newest optimizer for each of these parameters. A wrapper counts as the optimizer inside it."""
     left, found = set(map(id, parameters)), []
     for optimizer in reversed(known()):
         wraps = any(isinstance(each, Optimizer) for each in vars(optimizer).values())
@@ -52,7 +53,7 @@ def find(parameters: Iterable[torch.Tensor]) -> list[Optimizer]:
 
 
 def held(optimizers: Iterable[Optimizer], device: str) -> int:
-    state = (each for optimizer in optimizers for each in calls.tensors(list(optimizer.state.values())))
+    state = (each for optimizer in optimizers for each in batches.tensors(list(optimizer.state.values())))
     return sum(each.nbytes for each in state if each.device.type == device and each.layout == torch.strided)
 
 
@@ -66,7 +67,8 @@ def needs(optimizers: list[Optimizer], device: str) -> Needs:
             for lean in (False, True) if learning else ():
                 settings = {**group, "foreach": False} if lean and "foreach" in group else group
                 key = (lean, learning[0].dtype, bool(group.get("momentum")), bool(group.get("weight_decay")))
-                with contextlib.suppress(Exception, quiet.ReachesOut):  # such as one that needs a closure
+                # One may need a closure, for instance.
+                with faults.tolerated("stepping an optimizer's twin"), contextlib.suppress(second_pass.ReachesOut):
                     share, temporaries = trials[key] = trials.get(key) or _trial(optimizer, settings, learning[0])
                     if lean:
                         found.lean_temporaries = max(found.lean_temporaries, temporaries(sizes))
@@ -95,7 +97,7 @@ def _step(optimizer: Optimizer, group: dict[str, Any], like: torch.Tensor, count
     vars(twin).update({name: value for name, value in vars(optimizer).items() if name != "step"})
     vars(twin).update({name: OrderedDict() for name in vars(twin) if name.endswith("_hooks")})
     twin.state, twin.param_groups = defaultdict(dict), [{**group, "params": parameters}]
-    with calls.unwatched(), quiet.silenced(), Tally(like.device.type) as tally:
+    with second_pass.silenced(second_pass.everywhere), Tally(like.device.type) as tally:
         twin.step()
     peak, size = max((moment.alive for moment in tally.moments), default=0), parameters[0].nbytes
     return tally.alive // (size // 64) / 64, (peak - tally.alive) / size

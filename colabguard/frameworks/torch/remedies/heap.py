@@ -1,9 +1,8 @@
-"""The memory that glibc keeps after tensors are freed."""
+"""Give back the memory that glibc keeps after tensors are freed."""
 
 from __future__ import annotations
 
 import ctypes
-import mmap
 import os
 
 from torch.compiler import is_compiling
@@ -13,6 +12,7 @@ from colabguard.probe import Probe
 from colabguard.records import Change, Fidelity
 from colabguard.records.remedies import ReturnFreed
 from colabguard.system.memory import trim_heap
+from colabguard.system.procfs import statm
 
 _SLACK = 1.25
 _TRIM_THRESHOLD, _MMAP_THRESHOLD = -1, -3  # mallopt's parameters
@@ -33,14 +33,14 @@ class Heap:
         self._measuring = False
 
     def before_part(self, follows_part: bool) -> None:
-        size = _resident()
+        size = statm().resident
         if self._measuring and follows_part:
             self._need = max(self._need, size - self._floor)
         self._floor = min(self._floor, size)
         self._measuring = size > self._floor + _SLACK * self._need
         if self._measuring:
             trim_heap()
-            self._floor = _resident()
+            self._floor = statm().resident
 
 
 class _Statistics(ctypes.Structure):
@@ -72,7 +72,7 @@ def instrument(probe: Probe) -> None:
     probe.changed(Change(what, "", 0, 1, Fidelity.EQUIVALENT, reason, edit=edit, saves=saves))
 
     def charge(*_: object) -> None:
-        """Mapping the pages again is the system's work."""
+        """Count the system's time, most of which goes to mapping the pages again."""
         nonlocal charged
         if not is_compiling():
             before, charged = charged, os.times().system
@@ -80,14 +80,3 @@ def instrument(probe: Probe) -> None:
 
     probe.on_close(register_optimizer_step_post_hook(charge).remove)
     probe.on_close(charge)
-
-
-def anonymous() -> int:
-    with open("/proc/self/statm", "rb") as file:
-        _, resident, shared, *_ = file.read().split()
-    return (int(resident) - int(shared)) * mmap.PAGESIZE
-
-
-def _resident() -> int:
-    with open("/proc/self/statm", "rb") as file:
-        return int(file.read().split()[1]) * mmap.PAGESIZE

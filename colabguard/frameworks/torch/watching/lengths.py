@@ -3,30 +3,33 @@
 from __future__ import annotations
 
 import time
-from collections.abc import Mapping
 from typing import Any
 
 from torch.utils.data import IterableDataset, TensorDataset
 
-from colabguard.frameworks.torch import calls, quiet
+from colabguard.frameworks.torch import batches, second_pass
+from colabguard.system.nested import Walker
 
 _SECONDS = 1.0  # of CPU, for reading samples
 _ALIKE = 32  # after so many samples of one size, all are taken to have it
 _STRIDE = 1_000_003  # a prime, so that a sorted dataset is seen from end to end
+_SAMPLES = Walker(whole=lambda items: len(items) > 4 and isinstance(items[0], int))  # a list of ids is one leaf
 
 
 def of(loader: Any) -> dict[int, tuple[int, int]]:
     """The shortest and longest length of each dimension that varies. As a worker would, a fork reads the samples."""
     if loader is None or loader.batch_sampler is None or isinstance(loader.dataset, IterableDataset | TensorDataset):
         return {}
-    return quiet.in_a_fork(lambda: _scan(loader.dataset, loader.collate_fn)) or {}
+    return (
+        second_pass.in_a_fork("reading the lengths of samples", lambda: _scan(loader.dataset, loader.collate_fn)) or {}
+    )
 
 
 def _scan(dataset: Any, collate: Any) -> dict[int, tuple[int, int]]:
     count, until = len(dataset), time.process_time() + _SECONDS
     deadline = time.monotonic() + 5 * _SECONDS  # the samples may be on a Drive
     sizes: dict[int, int] = {}  # an index for each
-    with quiet.silenced():
+    with second_pass.silenced(second_pass.everywhere):
         for number in range(count):
             index = -(number * _STRIDE + 1) % count
             sizes.setdefault(_size(dataset[index]), index)
@@ -34,7 +37,7 @@ def _scan(dataset: Any, collate: Any) -> dict[int, tuple[int, int]]:
                 break
             if number >= _ALIKE and len(sizes) == 1 and type(dataset) is not list:
                 break
-        short, long = (list(calls.tensors(collate([dataset[sizes[size]]]))) for size in (min(sizes), max(sizes)))
+        short, long = (list(batches.tensors(collate([dataset[sizes[size]]]))) for size in (min(sizes), max(sizes)))
     found: dict[int, tuple[int, int]] = {}
     for a, b in zip(short, long, strict=False):
         for dimension, (least, most) in enumerate(zip(a.shape, b.shape, strict=False)):
@@ -44,10 +47,6 @@ def _scan(dataset: Any, collate: Any) -> dict[int, tuple[int, int]]:
 
 
 def _size(sample: Any) -> int:
-    if hasattr(sample, "nbytes"):
-        return int(sample.nbytes)
-    if isinstance(sample, Mapping):
-        return sum(map(_size, sample.values()))
-    if isinstance(sample, list | tuple):
-        return len(sample) if sample and isinstance(sample[0], int) and len(sample) > 4 else sum(map(_size, sample))
-    return len(sample) if isinstance(sample, str | bytes) else 1
+    """A number that grows with the sample's length."""
+    leaves = _SAMPLES.find(sample)
+    return sum(len(each) if isinstance(each, str | bytes | list) else getattr(each, "nbytes", 1) for each in leaves)

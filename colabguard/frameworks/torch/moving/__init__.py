@@ -1,0 +1,1 @@
+"""Moving PyTorch's state between processes, into checkpoints, and off the card."""
