@@ -36,6 +36,7 @@ SLACK = 1.1  # of the cap over the measured need
 KILL_AT = 1.25  # of the cap: the room that the default limit leaves below the system's
 PATIENCE = 120
 COUNT = "open('tried', 'a').write(f'{batch_size} ')\n"
+os.environ["TRIED_CACHE"] = "./tried"  # so that no retry takes the count back
 PEERS = {
     "accelerate": "accelerate.find_executable_batch_size(starting_batch_size=batch_size)",
     "toma": "toma.toma.batch(initial_batchsize=batch_size)",

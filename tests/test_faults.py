@@ -101,7 +101,14 @@ def test_a_death_leaves_the_old_state(faulty, start, phase, fault, cause):
     assert not orphan_is_alive(faulty)
 
 
-@pytest.mark.parametrize("phase", PHASES)
+def test_a_cell_that_is_killed_while_it_returns_its_results_does_not_run_again(faulty, start):
+    prepare(faulty, "sigkill", "returning")
+    reply = faulty.guard(CELL, f"--start {start}", fails=True)
+    assert faulty.causes() == ["killed"] and "had run to its end" in reply.text
+    assert faulty.value(STATE) == OLD and not orphan_is_alive(faulty)
+
+
+@pytest.mark.parametrize("phase", PHASES[:-1])
 def test_a_kill_is_retried_once_and_nothing_is_doubled(faulty, start, phase):
     prepare(faulty, "sigkill", phase)
     faulty.guard(CELL, f"--start {start}")
@@ -327,3 +334,50 @@ def test_in_the_kernel_an_ordinary_error_spares_what_the_cell_set_apart(kernel):
     kernel.guard(cell, "--start kernel", fails=True)
     assert kernel.value("child.wait(), apart.poll()") == (-9, None)
     kernel.ok("apart.kill(); apart.wait()")
+
+
+FINALIZER = """
+import time
+class Held:
+    def __del__(self):
+        open("ready", "w").close()
+        time.sleep(60)
+def train():
+    held = Held()
+    raise MemoryError
+"""
+
+
+def test_an_interrupt_while_the_last_errors_objects_are_freed_stops_the_cell(kernel):
+    kernel.ok(FINALIZER)
+    assert kernel.run("train()").error == "MemoryError"
+    reply = kernel.guard("began = True", fails=True, when={"ready": kernel.interrupt})
+    assert reply.error == "KeyboardInterrupt" and not kernel.value("'began' in globals()")
+
+
+@pytest.mark.parametrize("way", ["fork", "kernel"])
+def test_an_interrupt_in_a_finalizer_of_the_cell_stops_it(kernel, way):
+    kernel.ok(FINALIZER)
+    cell = "Held() and None\ntime.sleep(60)\nended = True"
+    reply = kernel.guard(cell, f"--start {way}", fails=True, when={"ready": kernel.interrupt})
+    assert reply.error == "KeyboardInterrupt" and not kernel.value("'ended' in globals()")
+
+
+NO_ROOM = """
+import errno, os
+def refuse(descriptor, *args, allocate=os.posix_fallocate):
+    if os.readlink(f"/proc/self/fd/{{descriptor}}").startswith({where!r}):
+        raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC))
+    allocate(descriptor, *args)
+os.posix_fallocate = refuse
+"""
+
+
+def test_a_full_temporary_folder_is_passed_over_and_no_room_anywhere_is_explained(new_kernel):
+    kernel = new_kernel()
+    kernel.ok(NO_ROOM.format(where=str(kernel.temporary)))
+    kernel.guard("folder = os.environ['COLABGUARD_ATTEMPT']")
+    assert kernel.value("folder").startswith(str(kernel.root / "home"))
+    kernel.ok(NO_ROOM.format(where="/"))
+    reply = kernel.guard("pass", fails=True)
+    assert reply.error == "GuardError" and "Free some disk, or set TMPDIR" in reply.text

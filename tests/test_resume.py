@@ -12,7 +12,7 @@ SET_UP = """
 import os, pathlib, signal, time, numpy as np
 def die_once(name="died"):
     if not os.path.exists(name):
-        pathlib.Path(name).touch()
+        os.mkfifo(name)  # which no retry takes back
         os.kill(os.getpid(), signal.SIGKILL)
 def mark(what):
     with open("marks", "a") as file:

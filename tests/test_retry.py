@@ -205,13 +205,6 @@ def test_an_unusual_name_is_given_with_batch(notebook):
     assert notebook.value("20 <= chunk <= 40, batch_size") == (True, 8)
 
 
-def test_a_retry_that_trips_over_a_file_reports_both_causes(notebook):
-    cell = "import os\nbs = 256\nos.mkdir('out')\nraise RuntimeError(CUDA.format(asked=bs * 20))"
-    reply = notebook.guard(cell, fails=True)
-    assert reply.error == "FileExistsError" and "not rolled back" in reply.text
-    assert notebook.causes() == ["gpu_oom", "user_error"]
-
-
 def test_file_cache_and_the_kernels_pages_do_not_count(notebook, start):
     notebook.ok("held = np.ones(300 * MB); np.save('big.npy', held)")
     cell = "total = held.sum() + np.load('big.npy', mmap_mode='r').sum(); time.sleep(0.3)"

@@ -33,7 +33,8 @@ class Scope:
         self._in_kernel = in_kernel
         caches = (value for name, value in os.environ.items() if _CACHE_VARIABLE.fullmatch(name))
         installed = {os.path.join(prefix, "lib") for prefix in (sys.prefix, sys.base_prefix)}
-        folders = {os.path.realpath(each) + "/" for each in (*_SYSTEM, *caches, *installed) if os.path.isabs(each)}
+        named = (each for each in (*_SYSTEM, *caches, *installed) if "/" in each)  # others are switches
+        folders = {os.path.realpath(each) + "/" for each in named}
         folders.add(os.path.realpath(os.path.expanduser("~")).rstrip("/") + "/.")
         here = os.path.realpath(".") + "/"  # the user's work may lie in any of them
         self._outside = tuple(each for each in folders if not here.startswith(each))

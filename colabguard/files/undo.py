@@ -184,10 +184,10 @@ class Undo:
         self._most_sent |= before + since
         self._told.ahead = dict(self._most_sent - before)
         self._told.write(self._log.folder)
-        for tracker, rows in since.items():
+        for tracker, rows in Counter(each.partition("\n")[0] for each in since.elements()).items():
             self._run.note(
-                f"Attempt {len(self._run.attempts) - 1} had logged to {tracker}, which cannot be taken back. Its last "
-                f"{rows:,} logged values stay there, and a retry that logs to the same run skips as many of its own."
+                f"What attempt {len(self._run.attempts) - 1} logged to {tracker} cannot be taken back, so its last "
+                f"{f'{rows:,} rows stay' if rows > 1 else 'row stays'} there. A retry does not log the same rows again."
             )
 
 

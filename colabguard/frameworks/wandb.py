@@ -53,12 +53,13 @@ def instrument(probe: Probe) -> None:
         check(run)
         return original(run, *args, **kwargs)
 
-    def log(original: Callable[..., Any], run: Any, *args: Any, **kwargs: Any) -> Any:
+    def log(original: Callable[..., Any], run: Any, data: Any, *args: Any, **kwargs: Any) -> Any:
         """What a failed attempt has sent cannot be taken back, so a retry skips past it."""
         __tracebackhide__ = True
-        if journal.current and not run.disabled and journal.current.sent(f"the wandb run {run.id}"):
+        names = sorted(map(repr, data)) if isinstance(data, Mapping) and not run.disabled else []
+        if names and journal.current and journal.current.sent(f"the wandb run {run.id}\n{names}"):
             return None
-        return original(run, *args, **kwargs)
+        return original(run, data, *args, **kwargs)
 
     probe.wrap(wandb.sdk.wandb_run.Run, "_log", log)
     probe.wrap(wandb.sdk.wandb_run.Run, "_finish", finish)

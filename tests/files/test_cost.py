@@ -85,11 +85,11 @@ def test_files_on_another_disk_are_taken_back_there(recording, monkeypatch):
         with recording.attempt():
             os.remove("removed")
             Path("overwritten").write_text("new")
-            Path("made").write_bytes(LARGE)
-        inode = os.stat("made").st_ino
+            Path("added").write_bytes(LARGE)
+        inode = os.stat("added").st_ino
         recording.take_back()
         (shelf,) = recording.undo._shelf.in_use()
-        assert tree(other) == before and (shelf / "attempt-1/made").stat().st_ino == inode
+        assert tree(other) == before and (shelf / "attempt-1/added").stat().st_ino == inode
     finally:
         recording.undo.settle(succeeded=True, keeps_variables=True)
         shutil.rmtree(other)

@@ -79,6 +79,19 @@ def test_a_wandb_run_goes_on_across_cells(new_kernel, tmp_path):
     assert "config still has batch_size = 64" in kernel.last_run()["report"]
     assert kernel.value("wandb.run, run._is_finished") == (None, True) and logged("at_32", "open")
 
+    kernel.ok("curve = wandb.init(id='curve')")
+    kernel.guard("""
+        batch_size = 64
+        def train():
+            for step in range(5):
+                if step == 3 and batch_size > 40:
+                    raise RuntimeError("CUDA out of memory. Tried to allocate 2.00 GiB")
+                wandb.log({"loss": step})
+        train()
+    """)
+    assert "the wandb run curve cannot be taken back, so its last 3 rows stay" in kernel.last_run()["report"]
+    assert kernel.value("curve.step, curve.finish()") == (5, None)
+
     kernel.ok("old = wandb.init(id='old')")
     kernel.guard("old.log({'in_old': 1}); new = wandb.init(id='new'); wandb.log({'in_new': 1})")
     assert kernel.value("old._is_finished, new is wandb.run, new.id") == (True, True, "new")
