@@ -15,13 +15,17 @@ EVERY = "--checkpoint-every 0"
 SETUP = """
 import os, random, signal, colabguard, numpy as np
 
-def die_once(name="killed"):
+# A retry takes back the failed attempt's files, but not those of a cache.
+os.makedirs("kept", exist_ok=True)
+os.environ["TEST_CACHE"] = os.path.abspath("kept")
+
+def die_once(name="kept/killed"):
     if not os.path.exists(name):
         open(name, "w").close()
         os.kill(os.getpid(), signal.SIGKILL)
 
 def visit(what):
-    with open("visits", "a") as file:
+    with open("kept/visits", "a") as file:
         print(what, file=file)
 """
 
@@ -54,7 +58,7 @@ def train(kill_at=None, given=True):
 
 
 def visits(kernel):
-    return (kernel.cwd / "visits").read_text().split()
+    return (kernel.cwd / "kept/visits").read_text().split()
 
 
 def test_outside_a_guard_it_only_iterates():
@@ -71,7 +75,7 @@ def test_bad_arguments_are_named():
 @needs_torch
 @pytest.mark.parametrize("given", [True, False])
 def test_nested_loops_resume_bit_for_bit(kernel, given):
-    kernel.ok(SETUP + TRAIN + "expected = train(); os.remove('visits')")
+    kernel.ok(SETUP + TRAIN + "expected = train(); os.remove('kept/visits')")
     kernel.guard(f"result = train(5, {given})", EVERY)
     assert kernel.causes() == ["killed", None]
     assert visits(kernel) == list(map(str, range(9)))
@@ -94,7 +98,7 @@ def test_calls_of_one_function_do_not_mix_and_objects_keep_their_identity(kernel
         def main(kill_at=None):
             random.seed(0)
             return [walk(name, kill_at) for name in ("a", "bb")]
-        expected = main(); os.remove("visits")
+        expected = main(); os.remove("kept/visits")
     """)
     kernel.guard("result = main(('bb', 2))", f"{EVERY} --start {start}")
     assert kernel.value("result") == kernel.value("expected")
@@ -136,7 +140,7 @@ def test_a_damaged_checkpoint_falls_back_and_other_settings_never_resume(kernel)
     def fail_then_run(between):
         kernel.ok("rate, broken = 1, True")
         kernel.guard(cell, options, fails=True)
-        (kernel.cwd / "visits").unlink()
+        (kernel.cwd / "kept/visits").unlink()
         between()
         kernel.ok("broken = False")
         kernel.guard(cell, options)
@@ -197,10 +201,11 @@ dist.destroy_process_group()
     launch = [sys.executable, "-m", "torch.distributed.run", "--nproc-per-node=2", "--rdzv-backend=c10d"]
     launch += ["--rdzv-endpoint=127.0.0.1:0", "--local-addr=127.0.0.1", "train.py"]
     command = [sys.executable, "-m", "colabguard", "run", "--checkpoint-every", "0.000001", "--checkpoint-dir", "drive"]
+    (tmp_path / "kept").mkdir()
     for succeeds in (False, True):
-        (tmp_path / "visits").write_text("")
+        (tmp_path / "kept/visits").write_text("")
         done = subprocess.run([*command, "--", *launch], cwd=tmp_path, capture_output=True, text=True)
         assert (done.returncode == 0) == succeeds, done.stdout + done.stderr
-    assert 3 <= int((tmp_path / "visits").read_text().split()[0]) <= 6
+    assert 3 <= int((tmp_path / "kept/visits").read_text().split()[0]) <= 6
     for rank in (0, 1):
         assert (tmp_path / f"result{rank}").read_text() == f"{[rank * 100 + n for n in range(8)]} 56.0\n"
