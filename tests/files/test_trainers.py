@@ -51,7 +51,8 @@ def train():
     torch.manual_seed(0)
     loggers = [CSVLogger("out", flush_logs_every_n_steps=1), TensorBoardLogger("tb")]
     quiet = dict(enable_progress_bar=False, enable_model_summary=False, accelerator="cpu", log_every_n_steps=1)
-    lightning.Trainer(max_epochs=5, logger=loggers, **quiet).fit(Net(), torch.utils.data.DataLoader(torch.ones(8, 2), 4))
+    loader = torch.utils.data.DataLoader(torch.ones(8, 2), 4)
+    lightning.Trainer(max_epochs=5, logger=loggers, **quiet).fit(Net(), loader)
 def seen():
     return open("out/lightning_logs/version_0/metrics.csv").read(), steps("tb/lightning_logs/version_0", "loss")
 """
