@@ -13,7 +13,7 @@ if TYPE_CHECKING:
 
     from colabguard.run import Run
 
-__version__ = "0.1.0"
+__version__ = "0.2.0"
 __all__ = ["GuardError", "Run", "dashboard", "diagnose", "last_run", "resumable"]
 
 _HOMES = {"GuardError": "records.errors", "Run": "run", "diagnose": "diagnosis", "resumable": "resume.resumable"}

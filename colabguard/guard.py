@@ -39,7 +39,7 @@ def guard_cell(text: str, shell: Any, options: Options) -> BaseException | None:
         cell = Cell.read(text, shell, options.batch)
     except SyntaxError as error:
         run.status, run.attempts = Status.FAILED, [Attempt(1)]
-        run.attempts[0].diagnosis = diagnosis.explain(Evidence(errors=error_chain(error)), run)
+        run.amend(diagnosis=diagnosis.explain(Evidence(errors=error_chain(error)), run))
         colabguard._last_run = run
         return error.with_traceback(None)
     if options.dry_run:
@@ -77,7 +77,7 @@ def _guard(launcher: CellLauncher | CommandLauncher, run: Run, view: dashboard.V
         if last.evidence == Evidence():  # no attempt's work is waiting to be kept
             raise
         if not last.evidence.succeeded and not last.diagnosis:
-            last.diagnosis = of_own_fault(error_chain(fault)[0])
+            run.amend(diagnosis=of_own_fault(error_chain(fault)[0]))
         run.note(f"ColabGuard could not go on after attempt {last.number}, through a fault of its own: {fault!r}")
     if recalled.remedies and run.attempts[0].changes:
         run.notes.insert(0, "The remedy that was found last time was used from the start. --fresh forgets it.")
@@ -98,7 +98,7 @@ def _conclude(run: Run) -> None:
     else:
         run.status = Status.INTERRUPTED if last.cause == Cause.INTERRUPTED else Status.FAILED
         if advice := diagnosis.give_up_advice(run, last.evidence):
-            last.diagnosis = dataclasses.replace(last.diagnosis, advice=advice)
+            run.amend(diagnosis=dataclasses.replace(last.diagnosis, advice=advice))
     run.note(*diagnosis.observations(run, last.evidence))
 
 

@@ -6,9 +6,8 @@ from typing import Any
 
 from colabguard.run import Run
 from colabguard.storage import runs
-from colabguard.storage.runs import record, to_dict
 
-__all__ = ["from_dict", "recent", "record", "to_dict"]
+__all__ = ["from_dict", "recent"]
 
 
 def recent(limit: int = 10) -> list[Run]:

@@ -4,13 +4,14 @@ from __future__ import annotations
 
 import ast
 import contextlib
+import dataclasses
 import os
 from collections.abc import Callable
 from typing import Any
 
 from colabguard.knobs import command
 from colabguard.probe import Probe
-from colabguard.records.run import Attempt, Job, RunRecord
+from colabguard.records.run import RunRecord
 from colabguard.storage.scratch import scratch
 from colabguard.watch.reports import Reports
 
@@ -27,17 +28,17 @@ def of_cell(cell: Any, shell: Any, run: RunRecord) -> str:
 
 
 def _listing(run: RunRecord, search: Callable[[Probe], object]) -> str:
-    job = Job(run, attempt := Attempt(1))
+    job = dataclasses.replace(run, attempts=[]).begin((), ())
     with scratch() as place:
         folder = place.attempt_folder(job.plan(None))
         with contextlib.closing(Probe(str(folder), "cell")) as probe:
             search(probe)
         Reports(folder, job).update(set())
     lines = [run.runtime.details(), ""]
-    for knob in (each for each in attempt.knobs if each.kind in _KINDS):
+    for knob in (each for each in job.attempt.knobs if each.kind in _KINDS):
         what = (_PHASES[knob.phase] if knob.kind == "batch" else "") + _KINDS[knob.kind]
         lines.append(f"{what:<22}{knob.name} = {knob.value}" + (f"  ({knob.place})" if knob.place else ""))
-    if not attempt.knobs:
+    if not job.attempt.knobs:
         lines.append("No sizes were found. Loaders are also found as they run, and --batch NAME names an unusual one.")
     return "\n".join([*lines, *run.notes, "", "Nothing was run."])
 

@@ -17,33 +17,32 @@ def supervise(launcher: Launcher, run: RunRecord, first: Plan, view: View) -> No
     """Make attempts until one succeeds or no change can help."""
     job = run.begin(first.remedies, first.facts)
     while True:
-        attempt = job.attempt
         try:
-            attempt.evidence = _launch_and_watch(launcher, job, view)
+            evidence = _launch_and_watch(launcher, job, view)
         except NoRetry as reason:  # it turned back from the last point that it could have gone on from
-            if attempt.number == 1:
+            if len(run.attempts) == 1:
                 raise GuardError(f"Nothing was run, because {reason}.") from None
             launcher.files.put_back()
             run.attempts.pop()
             return run.note(*_decide(run, str(reason)).notes)
-        attempt.diagnosis = None if attempt.evidence.succeeded else diagnosis.explain(attempt.evidence, run)
-        attempt.memory = planning.memory(run.attempts, run.options)
+        run.amend(evidence=evidence)
+        run.amend(diagnosis=None if evidence.succeeded else diagnosis.explain(evidence, run))
+        run.amend(memory=planning.memory(run.attempts, run.options))
         decision = _decide(run, None)
         if isinstance(decision, Retry) and (obstacle := launcher.obstacle(run)):  # looking takes time
             decision = _decide(run, obstacle)
         run.note(*decision.notes)
         if not isinstance(decision, Retry):
             return None
-        view.announce(status.retrying(attempt, decision))
-        job = run.begin(decision.remedies, attempt.facts)
-        job.attempt.memory = planning.memory(run.attempts, run.options)
+        view.announce(status.retrying(job.attempt, decision))
+        job = run.begin(decision.remedies, job.attempt.facts)
+        run.amend(memory=planning.memory(run.attempts, run.options))
 
 
 def _decide(run: RunRecord, obstacle: str | None) -> Decision:
-    attempt = run.attempts[-1]
-    attempt.obstacle = obstacle
-    attempt.decision = planning.plan(run.attempts, run.options)
-    return attempt.decision
+    run.amend(obstacle=obstacle)
+    run.amend(decision=(decision := planning.plan(run.attempts, run.options)))
+    return decision
 
 
 def _launch_and_watch(launcher: Launcher, job: Job, view: View) -> Evidence:

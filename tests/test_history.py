@@ -6,6 +6,7 @@ import subprocess
 import sys
 
 import pytest
+from made_up import alter
 
 from colabguard import history
 from colabguard.records import Cause, Change, Diagnosis, Fidelity, Frame, Knob, Origin, Stack
@@ -30,7 +31,7 @@ def make(started=1.0):
     first = Attempt(1, diagnosis=diagnosis, knobs=[Knob("batch", "train", 256, "bs", "", Origin.SINK)])
     change = Change("bs", "", 256, 96, Fidelity.CHANGED)
     second = Attempt(2, steps=7, changes=[change], remedies=(Ceiling("batch", ("train",), 256, 96),))
-    second.curve.add(Sample(1.5, 100, gpu_memory=(5,), gpu_use=(0.5,), loss=0.25))
+    alter(second, curve=second.curve.plus(Sample(1.5, 100, gpu_memory=(5,), gpu_use=(0.5,), loss=0.25)))
     return Run(RUNTIME, 10**9, 6, "tr\udc80in é", started, status=Status.SUCCEEDED, attempts=[first, second])
 
 
@@ -45,7 +46,7 @@ def test_round_trip():
 
 def test_strict_json():
     run = make()
-    run.attempts[1].progress = Progress(loss=math.nan, left=math.inf)
+    alter(run.attempts[1], progress=Progress(loss=math.nan, left=math.inf))
     run.seconds = math.nan
     back = history.from_dict(json.loads(json.dumps(run.to_dict(), allow_nan=False)))
     assert back.attempts[1].progress == Progress() and math.isnan(back.seconds)
@@ -61,7 +62,7 @@ def test_fields_may_come_and_go():
 def test_bad_records_are_refused_and_skipped(home, damage):
     with pytest.raises(ValueError, match="version|damaged"):
         history.from_dict(make().to_dict() | damage)
-    history.record(make())
+    runs.record(make())
     (good,) = (home / "runs").iterdir()
     for index, text in enumerate([json.dumps(json.loads(good.read_text()) | damage), "{", "[]", "\0"]):
         (home / f"runs/9{index}.json").write_text(text)
@@ -73,8 +74,8 @@ def test_newest_first_private_and_bounded(home, monkeypatch):
     monkeypatch.setattr(runs, "MOST_RUNS", 5)
     assert history.recent() == []
     for started in range(5, 13):
-        history.record(make(started))
-        history.record(make(started))
+        runs.record(make(started))
+        runs.record(make(started))
     assert [run.started for run in history.recent(3)] == [12, 11, 10]
     files = list((home / "runs").iterdir())
     assert len(files) == 5
@@ -85,8 +86,8 @@ def test_newest_first_private_and_bounded(home, monkeypatch):
 def test_a_huge_run_is_thinned(home):
     run = make()
     run.title = "x" * 10**6
-    run.attempts[1].curve.samples = [Sample(second, second) for second in range(6000)]
-    history.record(run)
+    alter(run.attempts[1].curve, samples=[Sample(second, second) for second in range(6000)])
+    runs.record(run)
     (path,) = (home / "runs").iterdir()
     assert path.stat().st_size <= runs.MOST_BYTES
     (back,) = history.recent()
@@ -95,21 +96,22 @@ def test_a_huge_run_is_thinned(home):
 
 def test_a_home_that_cannot_be_written(home):
     home.write_text("a file")
-    history.record(make())
+    runs.record(make())
     assert history.recent() == []
 
 
 KERNEL = """
 import resource, sys
 from colabguard import history
+from colabguard.storage import runs
 from colabguard.records.run import *
 from colabguard.run import Run
 from colabguard.system.profiler import profile
 run = Run(profile(), 10**9, 6, "kept", attempts=[Attempt(1, curve=Curve([Sample(12, 900 * 10**6)]))])
-history.record(run)
+runs.record(run)
 resource.setrlimit(resource.RLIMIT_FSIZE, (100, 100))  # as a full disk does, this cuts a write short
 run.title = "lost"
-history.record(run)
+runs.record(run)
 print("recorded", flush=True)
 sys.stdin.read()
 """
@@ -145,8 +147,11 @@ def test_a_kernel_with_a_full_disk_that_then_dies(home):
 def test_secrets_reach_neither_the_history_nor_the_page(home, tmp_path, line):
     run = make()
     run.title, run.notes = line, [f"{line!r} ended with status 1"]
-    run.attempts[0].diagnosis = Diagnosis(Cause.UNKNOWN, "failed", evidence=(line,), where=Frame("t.py", 1, "f", line))
-    history.record(run)
+    alter(
+        run.attempts[0],
+        diagnosis=Diagnosis(Cause.UNKNOWN, "failed", evidence=(line,), where=Frame("t.py", 1, "f", line)),
+    )
+    runs.record(run)
     run.save(tmp_path / "page.html")
     texts = [path.read_text() for path in (tmp_path / "page.html", *(home / "runs").iterdir())]
     assert len(texts) == 2 and all("***" in text and "SECRET" not in text for text in texts)

@@ -125,7 +125,7 @@ def _answer(question: str, probe: Probe) -> bytes:
     """Colab lets the user type to a command. Where nobody can, the command gets the end of its input."""
     try:
         return f"{input()}\n".encode()
-    except Exception:
+    except (EOFError, OSError, RuntimeError, ValueError):
         if question:
             probe.note(f'Nobody could answer a program that asked: "{question}". It got the end of its input.')
         return b"\x04"

@@ -10,6 +10,7 @@ from colabguard.probe.tracebacks import cause_of
 from colabguard.records import Error
 from colabguard.records.errors import CommandFailed
 from colabguard.records.events import EventLog, Joined, Raised
+from colabguard.system import faults
 
 
 def is_memory_failure(error: BaseException) -> bool:
@@ -41,5 +42,5 @@ def render(error: BaseException, shell: Any) -> list[str]:
         if hasattr(error, "_render_traceback_"):
             return list(error._render_traceback_())
         return list(shell.InteractiveTB.structured_traceback(type(error), error, error.__traceback__, tb_offset=0))
-    except Exception:
+    except faults.OF_VALUES:
         return traceback.format_exception(error)

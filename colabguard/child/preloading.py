@@ -2,13 +2,11 @@
 
 from __future__ import annotations
 
-import contextlib
 import sys
 import types
 from collections.abc import Iterator
 from dataclasses import dataclass
 
-from colabguard.state import scopes
 from colabguard.system import libraries, places
 
 # They serve the kernel itself, or the spawned shell brings them in its own way.
@@ -42,11 +40,6 @@ class Preload:
 
 def package_of(module: str) -> str:
     return module.partition(".")[0]
-
-
-def load(name: str) -> None:
-    with contextlib.suppress(Exception, SystemExit):  # if the cell needs it, it will say so in its own words
-        scopes.quiet_import(name)
 
 
 def files() -> Iterator[tuple[str, str]]:

@@ -18,7 +18,7 @@ from pathlib import Path
 from typing import Any, NoReturn
 
 from colabguard import probe
-from colabguard.child import background, preloading, salvage, scripts, streams
+from colabguard.child import background, salvage, scripts, streams
 from colabguard.child.assignment import Assignment, Farewell
 from colabguard.child.cell import Executor
 from colabguard.child.channel import Channel, Upload
@@ -31,7 +31,7 @@ from colabguard.probe.tracebacks import error_chain, hide_our_frames
 from colabguard.records import events
 from colabguard.records.errors import CommandFailed
 from colabguard.resume.loops import CannotResume
-from colabguard.state import changes, handles, inputs, settings
+from colabguard.state import changes, handles, inputs, scopes, settings
 from colabguard.state.baseline import Baseline
 from colabguard.state.inputs import Home, Inputs
 from colabguard.state.pickling import Lost
@@ -120,7 +120,7 @@ class _Child:
             assert task.inputs is not None
             settings.write({name: task.settings[name] for name in ("sys:path", "sys:recursion")})
             for name in task.uncounted.missing() if task.uncounted else ():
-                preloading.load(name)
+                scopes.try_import(name)
             sent, magics = inputs.load(task.inputs, self._home)
             for name, (kind, function) in magics.items():
                 self._shell.magics_manager.magics[kind][name] = function
@@ -202,7 +202,7 @@ class _Child:
                 hooks.report_growth(None, frames[-1])
             hooks.ran_short(error)
             traceback.clear_frames(error.__traceback__)  # the activations go, which makes room for saving the rest
-        with contextlib.suppress(Exception):
+        with contextlib.suppress(*faults.OF_PICKLING):
             if type(error).__module__ != "__main__":
                 farewell.pickled_error = pickle.dumps(error)
 

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import builtins
-import contextlib
 import functools
 import os
 import sys
@@ -14,6 +13,7 @@ from typing import Any
 
 from colabguard.probe.imports import ImportWatcher
 from colabguard.probe.trampoline import passes_on
+from colabguard.system import faults
 from colabguard.system.colab import KERNEL_CALLS
 
 Call = Callable[..., Any]
@@ -59,7 +59,7 @@ class Relay:
 
     def flush_figures(self) -> None:
         for callback in list(self._shell.events.callbacks["post_execute"]):
-            with contextlib.suppress(Exception):
+            with faults.tolerated("showing the figures"):
                 callback()
 
     def _publish(self, data: Any, metadata: Any = None, *_: Any, **options: Any) -> None:

@@ -33,8 +33,4 @@ def _is_whole(entry: Entry, baseline: Baseline) -> bool:
 
     with open(os.devnull, "wb") as nowhere:
         pickler = Pickler(nowhere, baseline.home.namespace, refer, flat=True, tidy=True)
-        try:
-            pickler.dump_value(entry)
-        except Exception:
-            return False
-    return not pickler.problems
+        return not (pickler.try_dump(entry) or pickler.problems)

@@ -23,7 +23,7 @@ from colabguard.state.adapters import Unmovable
 from colabguard.state.baseline import Baseline
 from colabguard.system import libraries
 from colabguard.system.places import BOOT
-from colabguard.system.procfs import read
+from colabguard.system.procfs import statm
 from colabguard.system.threads import foreign_threads
 
 _SOURCES = "the loop"  # names its entry, also in notes
@@ -33,7 +33,7 @@ class Saver:
     def __init__(self, job: Assignment, baseline: Baseline, tracker: settings.Tracker, probe: Probe) -> None:
         self._job, self.baseline, self._tracker, self._probe = job, baseline, tracker, probe
         self._namespace = baseline.home.namespace
-        self._resident, self._on_gpu = _resident(), _on_gpu()
+        self._resident, self._on_gpu = statm().resident, _on_gpu()
         self._store = store.Store(probe.plan.checkpoint_dir or "", probe.note)
         self._store.current = job.resume
         # Only a lasting checkpoint may meet another kernel. The inputs must be seen before the cell changes them.
@@ -135,13 +135,9 @@ class Saver:
     def _estimate(self) -> float:
         """Most of the memory is only hashed, or is not state at all. The first checkpoint gives the true cost."""
         shared = sum(region.span.size for region in self.baseline.regions)
-        grown = max(_resident() - self._resident, 0)
+        grown = max(statm().resident - self._resident, 0)
         loaded = max(_on_gpu() - self._on_gpu, 0)  # between iterations, that is all state
         return 0.01 + len(self.baseline.table) * 5e-6 + (shared / 10 + grown / 10 + loaded) / store.WRITE_SPEED
-
-
-def _resident() -> int:
-    return int(read("/proc/self/statm").split()[1]) * os.sysconf("SC_PAGE_SIZE")
 
 
 def _on_gpu() -> int:

@@ -89,7 +89,7 @@ def start(folder: str) -> None:
 
 
 def _uncaught(probe: Probe, hook: Callable[..., Any], kind: Any, error: BaseException, _: Any) -> None:
-    with contextlib.suppress(Exception):  # there may be no memory left
+    with contextlib.suppress(MemoryError, RecursionError):  # there may be no memory left
         hide_our_frames(error)
         probe.emit(events.Raised(os.getppid(), error_chain(error)))
     probe.ran_short(error)

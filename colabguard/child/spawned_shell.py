@@ -15,7 +15,8 @@ from typing import Any
 
 import cloudpickle
 
-from colabguard.system import colab, places
+from colabguard.state import scopes
+from colabguard.system import colab, faults, places
 from colabguard.system.colab import KERNEL_CALLS
 
 _SHARED_CONFIG = ("InlineBackend", "PlainTextFormatter", "DisplayFormatter")
@@ -142,7 +143,7 @@ def _added_printers(shell: Any) -> Iterator[tuple[str, str, str, bytes]]:
         by_name = {(cls.__module__, cls.__name__): printer for cls, printer in formatter.type_printers.items()}
         for (module, name), printer in {**formatter.deferred_printers, **by_name}.items():
             if not str(getattr(printer, "__module__", "")).startswith("IPython."):
-                with contextlib.suppress(Exception):
+                with contextlib.suppress(*faults.OF_PICKLING):
                     yield mime, module, name, cloudpickle.dumps(printer)
 
 
@@ -152,9 +153,7 @@ def _print_with(pickled: bytes, *arguments: Any) -> Any:
 
 def _import_or_stand_in(name: str, exceptions: list[str]) -> None:
     """Libraries tell Colab by whether its package is loaded. One that will not load here is only relayed."""
-    try:
-        importlib.import_module(name)
-    except Exception:
+    if not scopes.try_import(name):
         parent, _, last = name.rpartition(".")
         module = sys.modules[name] = types.ModuleType(name)
         module.__path__ = []

@@ -17,6 +17,7 @@ from IPython.core.getipython import get_ipython
 from colabguard.records.machine import Runtime
 from colabguard.records.run import RunRecord, Status
 from colabguard.storage import runs
+from colabguard.system import faults
 from colabguard.system.profiler import profile
 
 RUNS = 10
@@ -67,7 +68,7 @@ class Feed:
         self._timer = None
         if self._listeners and not _in_cell():
             # The loop would log an error into some cell's output, at every turn. Refresh shows it.
-            with contextlib.suppress(Exception):
+            with contextlib.suppress(OSError, *faults.OF_VALUES):
                 reading = self.read()
                 for listener in list(self._listeners):
                     listener(reading)

@@ -15,7 +15,7 @@ from colabguard.dashboard.card import card
 from colabguard.dashboard.panel import memory_charts, panel
 from colabguard.dashboard.report import outcome, report
 from colabguard.records.run import RunRecord, Status
-from colabguard.system import colab
+from colabguard.system import colab, faults
 
 Bundle = dict[str, Any]
 
@@ -190,7 +190,7 @@ def _html_widget() -> Any:
         import ipywidgets
 
         return ipywidgets.HTML(layout={"width": "100%", "margin": "0"})
-    except Exception:
+    except (ImportError, *faults.OF_VALUES):
         return None
 
 

@@ -36,6 +36,9 @@ def explain(evidence: Evidence, run: RunRecord) -> Diagnosis:
         found = hangs.with_question(_with_darknet(found, evidence), evidence)
         found = setting.added(found, evidence, run.runtime)
     found = with_sizes_in_play(_with_stacks(found, evidence, attempt), evidence, attempt)
+    # A model that was seen to evaluate its loader's batch outweighs the stack: train_step() may validate too.
+    evaluated = [attempt.in_force(knob) for knob in attempt.active if (knob.kind, knob.phase) == ("batch", "eval")]
+    found = replace(found, phase="eval") if evidence.evaluating in evaluated else found
     return building.without_retry(_with_leak(found, evidence, attempt), evidence, run.ram_limit)
 
 

@@ -81,7 +81,7 @@ _WRITERS: dict[str, dict[str, Use]] = {
     "safetensors.torch": {"serialize_file": _writes(1)},
     "safetensors.numpy": {"serialize_file": _writes(1)},
     "h5py._hl.files": {"make_fid": _writes(0, closes=False, how=_by_mode(1, "r"))},
-    "tables": {"file.File.__init__": _writes(1, "filename", closes=False, how=_by_mode(2, "r"))},
+    "tables.file": {"File.__init__": _writes(1, "filename", closes=False, how=_by_mode(2, "r"))},
     "pyarrow.parquet.core": {"ParquetWriter.__init__": _writes(1, "where", closes=False)},
     "xgboost.core": {"Booster.save_model": _writes(1, "fname")},
     "lightgbm.basic": {"Booster.save_model": _writes(1, "filename")},
@@ -126,7 +126,7 @@ def _wrap(probe: Probe, journal: Journal, writers: dict[str, Use], module: Any) 
     for dotted, use in writers.items():
         *owners, name = dotted.split(".")
         owner = functools.reduce(lambda each, part: getattr(each, part, None), owners, module)
-        if hasattr(owner, name):
+        if owner is not None and hasattr(owner, name):
             probe.wrap(owner, name, functools.partial(call, use))
 
 

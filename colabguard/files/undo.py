@@ -81,7 +81,7 @@ class Undo:
             self._undo(entries, start)
             self._tell(entries, start)
             self._log.keep_only(entries[:start])
-            attempt.taken_back = _summary([entry for _, entry in self._done if entry.path not in self._to_return])
+            self._run.amend(taken_back=_summary([each for _, each in self._done if each.path not in self._to_return]))
         except OSError as error:
             what = places.describe(error.filename) if isinstance(error.filename, str) else "its files"
             raise NoRetry(f"{what} could not be taken back ({error.strerror or error})") from None

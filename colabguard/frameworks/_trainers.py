@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import sys
 from collections.abc import Iterable
 from dataclasses import dataclass
 from typing import Any
@@ -11,6 +10,7 @@ from colabguard.knobs import sinks
 from colabguard.probe import Probe
 from colabguard.records import Change, Fidelity, Knob, Origin, Phase, facts
 from colabguard.records.plan import Plan
+from colabguard.records.replacements import Replacements
 from colabguard.resume import signatures
 from colabguard.system import places
 
@@ -68,20 +68,19 @@ class Division:
             probe.changed(Change(accumulation, knob.place, self.accumulation, self.steps, *verdict))
 
 
-class Written:
-    """The values that we replaced, so that a second call starts from what the user wrote."""
+class Written(Replacements):
+    """The attributes that we replaced, so that a second call starts from what the user wrote."""
 
     def __init__(self) -> None:
-        self._replaced: dict[tuple[int, str], tuple[Any, Any, Any]] = {}
+        super().__init__()
+        self._alive: dict[int, Any] = {}  # or another object could get the same id
 
     def get(self, obj: Any, name: str) -> Any:
-        now = getattr(obj, name)
-        _, old, left = self._replaced.get((id(obj), name), (obj, now, now))
-        return old if now == left else now
+        return self.as_written((id(obj), name), getattr(obj, name))
 
     def will_be(self, obj: Any, name: str, value: Any) -> None:
-        if value != getattr(obj, name):
-            self._replaced[id(obj), name] = obj, self.get(obj, name), value
+        self._alive[id(obj)] = obj
+        self.note((id(obj), name), getattr(obj, name), value)
 
     def set(self, obj: Any, name: str, value: Any) -> None:
         self.will_be(obj, name, value)
@@ -110,7 +109,8 @@ def records_of(objects: Iterable[Any]) -> list[dict[str, Any]]:
             if not (name.startswith("_") or signatures.is_size(name) or isinstance(value, str))
             and signatures.is_data(value)
         }
-        if hasattr(obj, "__dict__") and (_is_users(type(obj)) or type(obj).__name__ == "EarlyStoppingCallback")
+        if hasattr(obj, "__dict__")
+        and (places.is_users_class(type(obj)) or type(obj).__name__ == "EarlyStoppingCallback")
         else {}
         for obj in objects
     ]
@@ -136,12 +136,7 @@ def bytes_to_save(model: Any) -> int:
 
 
 def is_users_method(cls: type, name: str) -> bool:
-    return _is_users(next(each for each in cls.__mro__ if name in vars(each)))
-
-
-def _is_users(cls: type) -> bool:
-    file = getattr(sys.modules.get(cls.__module__), "__file__", None)
-    return cls.__module__ == "__main__" or bool(file and places.is_users(file))
+    return places.is_users_class(next(each for each in cls.__mro__ if name in vars(each)))
 
 
 def _drops(module: Any) -> bool:

@@ -18,12 +18,14 @@ import wandb
 
 from colabguard.files import journal
 from colabguard.sizing.names import kind_of
+from colabguard.system import faults
 
 if TYPE_CHECKING:
     from colabguard.probe import Probe
     from colabguard.state.adapters import Adapters
 
 _SERVICE = "WANDB_SERVICE"
+_REFUSALS = (wandb.Error, OSError, *faults.OF_VALUES)
 _FACTS = ("id", "name", "project", "entity", "group", "job_type", "tags", "notes")
 _left_open: dict[str, Any] = {}  # by a cell that is returning: its "run", its "config" and how to "reopen" it
 _borrowed: dict[str, Any] = {}  # from the kernel: the "run", its "owner", and once it is finished its "exit_code"
@@ -139,10 +141,10 @@ def _hand_over() -> None:
     run: Any = wandb.run
     if run is not None and run is not _borrowed.get("run"):
         _left_open.update(reopen={**_recipe(run), "owner": None}, run=run, config=run.config)
-        with contextlib.suppress(Exception):
+        with contextlib.suppress(*_REFUSALS):
             run._settings.silent = True
             run.finish()
-    with contextlib.suppress(Exception):
+    with contextlib.suppress(*_REFUSALS):
         if _borrowed:
             _borrowed["run"].step  # noqa: B018 (the service answers once it has all that was sent before)
         else:
@@ -208,7 +210,7 @@ def _reduce_run(run: Any) -> Any:
         raise Unmovable("an open wandb run other than wandb.run")
     facts = {}
     for name in (*_FACTS, "dir", "path"):
-        with contextlib.suppress(Exception):
+        with contextlib.suppress(*_REFUSALS):
             facts[name] = getattr(run, name)
     facts |= {"url": run._settings.run_url or None, "config": run._config}
     return FinishedRun, (), facts

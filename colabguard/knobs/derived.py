@@ -17,6 +17,7 @@ from colabguard.knobs.source import parse
 from colabguard.probe import Probe
 from colabguard.records import Change, Fidelity, Knob, Origin, facts
 from colabguard.sizing.names import kind_of, phase_of
+from colabguard.system import faults
 
 _PURE = {"len": len, "int": int, "round": round, "min": min, "max": max, "ceil": math.ceil, "floor": math.floor}
 _ARITHMETIC = (ast.BinOp, ast.Name, ast.Constant, ast.Subscript, ast.operator, ast.expr_context)
@@ -74,8 +75,8 @@ def follow(derived: list[Derived], used: Collection[str], namespace: dict[str, A
             f"`{objects[0]}` was made for the old batch size. Make it again with the new one, and run this again."
         )
     values: dict[str, Any] = {}
-    for each in derived:
-        with contextlib.suppress(Exception):  # then it stays as it is
+    for each in (each for each in derived if each.formula):
+        with contextlib.suppress(*faults.OF_VALUES):  # then it stays as it is
             operands = {name: _now(name, old, used, namespace, probe) for name, old in each.operands.items()}
             values[each.name] = new = _compute(each.formula or "", operands | values)
             if each.name in used and new != (old := namespace[each.name]):
@@ -142,7 +143,7 @@ def _with_formula(name: str, value: ast.expr, namespace: dict[str, Any]) -> Deri
         for node in nodes
     )
     if plain and type(namespace[name]) in (int, float):
-        with contextlib.suppress(Exception):
+        with contextlib.suppress(*faults.OF_VALUES):
             operands = {each: _stand_in(namespace[each]) for each in names_in(value) if each in namespace}
             if _compute(formula := ast.unparse(value), operands) == namespace[name]:
                 return Derived(name, formula, operands)

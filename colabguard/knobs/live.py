@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import contextlib
-import sys
 import types
 from collections import deque
 from collections.abc import Iterable, Iterator
@@ -61,7 +60,7 @@ def _search(queue: deque[tuple[Any, str, tuple[str, ...]]], probe: Probe) -> Non
                 put(key, size)
             elif len(path) < DEPTH:
                 queue.append((value, label, (*path, key)))
-        if not issubclass(type(obj), type) and _is_users_class(type(obj)):
+        if not issubclass(type(obj), type) and places.is_users_class(type(obj)):
             queue.append((type(obj), type(obj).__name__, (type(obj).__name__,)))
 
 
@@ -72,7 +71,7 @@ def _parts(obj: Any, name: str) -> Iterator[tuple[str, str, Any, Any]]:
         if scopes.is_users_module(obj):  # its numbers are variables of their own, so only its code is left
             yield from ((key, key, value, None) for key, value in list(vars(obj).items()) if _defined_in(value, obj))
         return
-    if issubclass(cls, type) and not _is_users_class(obj):
+    if issubclass(cls, type) and not places.is_users_class(obj):
         return
     if issubclass(cls, dict) and dict.__len__(obj) <= WIDEST:
         pairs = [(key, value) for key, value in dict.items(obj) if type(key) is str]
@@ -96,10 +95,6 @@ def _fitted(value: Any, name: str, path: tuple[str, ...], place: str, probe: Pro
         return None
     knob = fitting.knob_at(path, value, name, place, Origin.VARIABLE, probe)
     return size if knob and (size := fitting.fit(knob, probe)) != value else None
-
-
-def _is_users_class(cls: type) -> bool:
-    return cls.__module__ == "__main__" or scopes.is_users_module(sys.modules.get(cls.__module__))
 
 
 def _defined_in(value: Any, module: types.ModuleType) -> bool:

@@ -63,7 +63,7 @@ def _take_over(code: CodeType, path: str) -> None:
         try:
             exec(code, namespace)
         finally:
-            with contextlib.suppress(Exception):
+            with contextlib.suppress(AttributeError, OSError, ValueError):
                 sys.stdout.flush()  # as Python does for a script, so that output comes before a traceback
 
     usual = runpy._run_module_as_main  # type: ignore[attr-defined]

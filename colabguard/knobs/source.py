@@ -5,11 +5,12 @@ import __future__
 
 import ast
 import copy
+import dataclasses
 import functools
 import inspect
 import linecache
 import warnings
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterable, Mapping
 from types import CodeType, FunctionType
 from typing import Any
 
@@ -18,7 +19,7 @@ from colabguard.knobs.sites import Function, Site, find_sites
 from colabguard.probe import Probe
 from colabguard.records import Origin, events
 from colabguard.sizing.names import mentions_size
-from colabguard.system.places import describe
+from colabguard.system.places import describe, nested_code
 
 
 def fit_tree(
@@ -82,6 +83,7 @@ def _lower(tree: ast.Module, sites: Iterable[Site], filename: str, probe: Probe,
     replacements: dict[int, ast.expr] = {}
     for site in sites:
         knob = knob_at(site.keys, site.value, site.name, describe(filename, site.node.lineno), Origin.SOURCE, probe)
+        knob = knob and dataclasses.replace(knob, line=site.node.lineno)
         if knob and whole:
             statement = next(each for each in tree.body if site.node.lineno <= (each.end_lineno or 0))
             begins = [*getattr(statement, "decorator_list", ()), statement][0].lineno
@@ -127,7 +129,7 @@ def _fit_defaults(function: FunctionType, probe: Probe) -> None:
 def _fit_body(function: FunctionType, probe: Probe) -> None:
     code = function.__code__
     lines = linecache.getlines(code.co_filename, function.__globals__)
-    last = max((line or 0 for each in _codes(code) for _, _, line in each.co_lines()), default=0)
+    last = max((line or 0 for each in nested_code(code) for _, _, line in each.co_lines()), default=0)
     if not mentions_size("".join(lines[code.co_firstlineno - 1 : last]), probe.plan.batch_name):
         return
     definition = _definition(_definitions("".join(lines)), code)
@@ -166,19 +168,13 @@ def _definition(nodes: Iterable[ast.AST], code: CodeType) -> Any:
     return found[0] if len(found) == 1 else None
 
 
-def _codes(code: CodeType) -> Iterator[CodeType]:
-    yield code
-    for constant in filter(inspect.iscode, code.co_consts):
-        yield from _codes(constant)
-
-
 def _twin(module: CodeType | None, code: CodeType) -> CodeType | None:
     wanted = (code.co_name, code.co_firstlineno, code.co_freevars)
-    codes = _codes(module) if module else ()
+    codes = nested_code(module) if module else ()
     return next((each for each in codes if (each.co_name, each.co_firstlineno, each.co_freevars) == wanted), None)
 
 
 def _outline(code: CodeType | None) -> list[object]:
     """What two compilations of one source share. Their bytecode may differ: IPython compiles a statement at a time."""
-    codes = _codes(code) if code else ()
+    codes = nested_code(code) if code else ()
     return [(c.co_names, c.co_varnames, [each for each in c.co_consts if not inspect.iscode(each)]) for c in codes]

@@ -18,7 +18,6 @@ from colabguard.child.assignment import Farewell
 from colabguard.child.channel import Channel
 from colabguard.launch.foreground import Foreground
 from colabguard.records import secrets
-from colabguard.records.run import Activity, Attempt
 from colabguard.state.rebuilding import Call
 from colabguard.state.standard import bare_exception
 from colabguard.system import colab, interrupts
@@ -49,11 +48,10 @@ class Calls:
         foreground: Foreground,
         watchdog: Watchdog,
         heartbeat: Heartbeat,
-        attempt: Attempt,
         channel: Channel,
     ) -> None:
         self._shell, self._view, self._foreground, self._watchdog = shell, foreground.view, foreground, watchdog
-        self._heartbeat, self._attempt, self._channel = heartbeat, attempt, channel
+        self._heartbeat, self._channel = heartbeat, channel
         self.farewell: Farewell | None = None
         self.refusal: str | None = None  # of the checkpoint
         self.unloaded: tuple[str, str] | None = None
@@ -66,13 +64,11 @@ class Calls:
         self._watchdog.bookkeeping(begins, lasts)
 
     def started(self, resumed: str | None) -> None:
-        self._attempt.resumed = resumed
         self._foreground.interruptible = True
-        self._watchdog.started()
+        self._watchdog.started(resumed)
 
     def returning(self, finished: bool) -> None:
-        self._watchdog.evidence.finished = finished
-        self._attempt.activity = Activity.RETURNING
+        self._watchdog.returning(finished)
         self._foreground.saving = True
 
     def done(self, farewell: Farewell) -> None:

@@ -57,12 +57,12 @@ class CellLauncher:
 
     @contextlib.contextmanager
     def launch(self, job: Job) -> Iterator[Subject]:
-        attempt = job.attempt
-        attempt.changes, attempt.resumed, attempt.activity = [], None, Activity.STARTING  # a launch may turn back
+        attempt = job.run.amend(changes=[], resumed=None, activity=Activity.STARTING)  # a launch may turn back
         if attempt.number > 1 and job.run.attempts[-2].cause == Cause.UNDERSIZED:
             self._checkpoints.clear()
         if OneProcess() in attempt.remedies and job.run.options.start == "auto" and self._way.name != InKernel.name:
-            self._move_to_kernel(job.run, "the GPU has no room for the cell beside a second process's own memory")
+            why = "the GPU has no room for the cell beside a second process's own memory"
+            self._move_to_kernel(job.run, choice.in_kernel(why))
         if self._notice:
             self._warn(self._notice)
             self._notice = None
@@ -70,11 +70,11 @@ class CellLauncher:
             with self._way.launch(job) as subject:
                 yield subject
         except NeedsKernel as reason:
-            self._move_to_kernel(job.run, str(reason))
+            self._move_to_kernel(job.run, choice.kept_by(*reason.args))
 
-    def _move_to_kernel(self, run: RunRecord, reason: str) -> None:
+    def _move_to_kernel(self, run: RunRecord, notice: str) -> None:
         self._way.close()
-        self._way, self._notice = InKernel(self._notebook, run), choice.in_kernel(reason)
+        self._way, self._notice = InKernel(self._notebook, run), notice
 
     def _card_holders(self, run: RunRecord) -> list[str]:
         if not any(each.cause == Cause.GPU_OOM for each in run.attempts):

@@ -13,7 +13,7 @@ from colabguard.launch.foreground import Foreground
 from colabguard.launch.notebook import Notebook
 from colabguard.records import Cause
 from colabguard.records.events import EventLog
-from colabguard.records.run import Attempt, Evidence
+from colabguard.records.run import Evidence
 from colabguard.system import interrupts
 from colabguard.watch import signals
 from colabguard.watch.heartbeat import Heartbeat
@@ -25,15 +25,13 @@ from colabguard.watch.watchdog import Watchdog
 class CellProcess(Foreground):
     calls: Calls
 
-    def __init__(
-        self, notebook: Notebook, attempt: Attempt, tree: Tree, folder: Path, meter: Meter, channel: Channel
-    ) -> None:
+    def __init__(self, notebook: Notebook, tree: Tree, folder: Path, meter: Meter, channel: Channel) -> None:
         super().__init__(tree, folder, meter, notebook.view)
-        self._notebook, self._attempt, self._channel = notebook, attempt, channel
+        self._notebook, self._channel = notebook, channel
         self.evidence: Evidence | None = None
 
     def wait(self, watchdog: Watchdog, heartbeat: Heartbeat) -> None:
-        self.calls = calls = Calls(self._notebook.home.shell, self, watchdog, heartbeat, self._attempt, self._channel)
+        self.calls = calls = Calls(self._notebook.home.shell, self, watchdog, heartbeat, self._channel)
         self.serve(watchdog, heartbeat, lambda: bool(calls.farewell and calls.farewell.lingers))
 
     def conclude(self, watchdog: Watchdog) -> Evidence | None:

@@ -44,10 +44,9 @@ def choose(
         sent = survey(cell, home, path if way.writes_inputs else None, lasting)
     except OSError as error:
         sent, reason = survey(cell, home, None), f"its variables could not be written to disk ({error.strerror})"
-    if sent.unmovable and not reason:
-        reason = "`{}` holds {}".format(*next(iter(sent.unmovable.items())))
-    if reason:
-        return InKernel, sent, None if wanted == InKernel.name else in_kernel(reason)
+    if reason or sent.unmovable:
+        notice = in_kernel(reason) if reason else kept_by(*next(iter(sent.unmovable.items())))
+        return InKernel, sent, None if wanted == InKernel.name else notice
     return (
         way,
         sent,
@@ -56,8 +55,12 @@ def choose(
 
 
 def in_kernel(reason: str) -> str:
-    advice = " Make that inside the cell to isolate it." if "` holds " in reason else ""
-    return f"Running in the kernel, which a crash would end, because {reason}.{advice}"
+    return f"Running in the kernel, which a crash would end, because {reason}."
+
+
+def kept_by(variable: str, what: str) -> str:
+    """The notice for a cell that one of its inputs keeps in the kernel."""
+    return f"{in_kernel(f'`{variable}` holds {what}')} Make that inside the cell to isolate it."
 
 
 def survey(cell: Cell, home: Home, path: Path | None, lasting: bool = False) -> Inputs:

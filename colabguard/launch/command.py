@@ -46,7 +46,7 @@ class CommandLauncher:
 
     @contextlib.contextmanager
     def launch(self, job: Job) -> Iterator[Subject]:
-        job.attempt.start = "spawn"
+        job.run.amend(start="spawn")
         self.files.take_back(None)
         if self._input_at is not None:
             os.lseek(0, self._input_at, os.SEEK_SET)

@@ -34,7 +34,7 @@ class Fork(Isolated):
             process.forked(task, theirs, self.notebook.sent, self.notebook.home, state)
 
         for stream in (sys.stdout, sys.stderr, sys.__stdout__, sys.__stderr__):
-            with contextlib.suppress(Exception):
+            with contextlib.suppress(AttributeError, OSError, ValueError):
                 stream.flush()  # type: ignore[union-attr]
         # A collection, on either side, would touch and so copy every page that the two share.
         if not gc.get_freeze_count():

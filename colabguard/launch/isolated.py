@@ -26,7 +26,7 @@ from colabguard.resume.store import Store, point_of
 from colabguard.state import changes
 from colabguard.state.archive import Archive
 from colabguard.state.pickling import Lost
-from colabguard.system import interrupts
+from colabguard.system import faults, interrupts
 from colabguard.watch import Subject
 from colabguard.watch.meter import Meter
 from colabguard.watch.tree import Tree
@@ -70,8 +70,8 @@ class Isolated(abc.ABC):
 
     @contextlib.contextmanager
     def launch(self, job: Job) -> Iterator[Subject]:
-        notebook, run, attempt = self.notebook, job.run, job.attempt
-        attempt.start = self.name
+        notebook, run = self.notebook, job.run
+        attempt = run.amend(start=self.name)
         found = Store(notebook.checkpoints, run.note).found()
         for each in found if attempt.number == 1 else ():
             if why := contradiction(each.meta, job.plan(None)):
@@ -81,7 +81,7 @@ class Isolated(abc.ABC):
         notebook.files.take_back(point_of(resume))
         planned = attempt.remedies
         if resume and attempt.number == 1:  # a checkpoint from another kernel brings its own
-            attempt.remedies = plan_of(resume.meta).remedies
+            run.amend(remedies=plan_of(resume.meta).remedies)
         folder = notebook.scratch.attempt_folder(job.plan(str(notebook.checkpoints)))
         lasting = bool(run.options.checkpoint_dir)
         task = Assignment(notebook.cell, folder, lasting, resume.path if resume else None)
@@ -90,12 +90,12 @@ class Isolated(abc.ABC):
             tree = stack.enter_context(Tree())
             meter = self.start(tree, task, ours, theirs, stack)
             theirs.close()
-            yield (process := CellProcess(notebook, attempt, tree, folder, meter, Channel(ours)))
-        calls = process.calls
+            yield (process := CellProcess(notebook, tree, folder, meter, Channel(ours)))
+        calls, attempt = process.calls, job.attempt
         if not process.evidence:
-            attempt.remedies = planned
+            run.amend(remedies=planned)
             if calls.unloaded:
-                raise NeedsKernel("`{}` holds {}".format(*calls.unloaded))
+                raise NeedsKernel(*calls.unloaded)
             assert resume is not None
             self._refused.add(resume.meta["serial"])
             if resume.meta["position"][1] or resume.meta["trained"] or attempt.number == 1:
@@ -176,7 +176,7 @@ class Isolated(abc.ABC):
 
     def _repeat(self, magics: list[tuple[str, str]]) -> None:
         for name, line in magics:
-            with contextlib.redirect_stdout(io.StringIO()), contextlib.suppress(Exception):
+            with contextlib.redirect_stdout(io.StringIO()), faults.tolerated(f"repeating %{name}"):
                 self.notebook.home.shell.run_line_magic(name, line)
 
 
@@ -189,7 +189,7 @@ def _apply(source: Archive, notebook: Notebook, run: RunRecord) -> dict[str, Any
 
 
 def _rebuilt(pickled: bytes | None, name: str, message: str) -> BaseException:
-    with contextlib.suppress(Exception):
+    with contextlib.suppress(*faults.OF_PICKLING):
         error: BaseException = pickle.loads(pickled or b"")
         return error
     return type(name, (GuardError,), {})(message)

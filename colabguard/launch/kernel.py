@@ -87,8 +87,8 @@ class InKernel:
 
     @contextlib.contextmanager
     def launch(self, job: Job) -> Iterator[Subject]:
-        job.attempt.start = self.name
-        self._attempt, floor = job.attempt, self._floor
+        job.run.amend(start=self.name)
+        floor = self._floor
         if self._error and floor.snapshot:
             self._error = None
             floor.snapshot.roll_back()  # first, since the files that it drops write out what they hold
@@ -237,11 +237,10 @@ class InKernel:
             if floor.position:
                 live.fit_variables([(scopes.NOTEBOOK, name) for name in floor.written], self._home.namespace, hooks)
                 executor.skip_to(Place(floor.position), floor.changes, [], [])
-                self._attempt.resumed = f"line {floor.line}"
             natives.flush()
             files.begin(floor.sent.table)
             self._effects = files.Effects()
-            watchdog.started()
+            watchdog.started(f"line {floor.line}" if floor.position else None)
             try:
                 self._in_cell = True
                 with interrupts.handled(interrupts.interrupt), interrupts.never_dropped():

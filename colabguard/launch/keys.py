@@ -12,6 +12,7 @@ from typing import TYPE_CHECKING, Any
 
 from colabguard.records.options import Options
 from colabguard.resume.signatures import digest
+from colabguard.system import faults
 
 if TYPE_CHECKING:
     from colabguard.state.inputs import Inputs
@@ -47,7 +48,7 @@ def of_cell(text: str, inputs: Inputs, namespace: dict[str, Any], writes: set[st
             parts.append(files_named(value))
         for obj in inputs.table[positions.start : positions.stop]:
             if shape := shape_for(type(obj)):
-                with contextlib.suppress(Exception):
+                with contextlib.suppress(*faults.OF_VALUES):
                     described = shape(obj)
                     if described[0]:
                         shapes[repr(described[:2])] += described[-1] is True

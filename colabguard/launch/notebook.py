@@ -26,4 +26,4 @@ class Notebook:
 
 
 class NeedsKernel(Exception):
-    """The cell cannot run in another process. The message completes "because"."""
+    """An input did not load in another process. The arguments are its name and what it holds."""

@@ -24,7 +24,7 @@ from colabguard.state.archive import Archive
 from colabguard.state.baseline import Baseline, Region
 from colabguard.state.memory import Bytes
 from colabguard.state.pickling import Lost
-from colabguard.system import libraries
+from colabguard.system import faults, libraries
 
 MOST_COPIED_FROM_RAM = 2 * GB
 _GONE = object()
@@ -43,7 +43,7 @@ class Snapshot:
         )
         self._connections = [(each, each.total_changes, each.in_transaction) for each in connections]
         self._archive: Archive | None = None
-        with contextlib.suppress(Exception):  # without one, only a failure before the first step is retried
+        with faults.tolerated("copying the state"):  # without one, only a failure before the first step is retried
             self._archive = self._write()
 
     @contextlib.contextmanager

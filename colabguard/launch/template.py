@@ -23,6 +23,7 @@ from colabguard.child import preloading, process, streams
 from colabguard.child.preloading import Preload
 from colabguard.child.spawned_shell import ShellRecipe
 from colabguard.records.units import GB
+from colabguard.state import scopes
 from colabguard.system.memory import SystemMemory
 from colabguard.system.threads import fork_hazard
 from colabguard.watch import keeper, tree
@@ -122,7 +123,7 @@ class _Template:
         os.environ.setdefault(_NVML_CHECK, "1")
         for name in (name for name in request.preload.missing() if name not in self._tried):
             self._tried.add(name)
-            preloading.load(name)
+            scopes.try_import(name)
             if fork_hazard():
                 return Reply(unsafe=name)
             if not self._has_room():

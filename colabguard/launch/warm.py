@@ -41,7 +41,7 @@ class Warm(Spawn):
         timeout = job.run.options.timeout
         self._deadline = time.monotonic() + (PATIENCE if timeout is None else timeout - job.run.tick())
         with super().launch(job) as subject:
-            job.attempt.start = self.name if self._was_warm else Spawn.name
+            job.run.amend(start=self.name if self._was_warm else Spawn.name)
             yield subject
 
     def start(

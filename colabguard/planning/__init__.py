@@ -44,6 +44,7 @@ PROPOSERS = (
     segments.propose,
     foreach.propose,
     activations.propose,
+    own_share.propose,
     too_large.propose,
     smaller_batch.propose,
 )
@@ -63,7 +64,6 @@ def plan(attempts: Sequence[Attempt], options: Options) -> Decision:
     for propose in PROPOSERS:
         if isinstance(outcome, Case):
             outcome = propose(outcome)
-    outcome = own_share.instead_of(outcome, Case.of(attempts, options))
     if isinstance(outcome, Retry) and len(attempts) > options.retries:
         return Stop((*outcome.notes, "No retries were left. --retries N allows more."))
     if isinstance(outcome, Retry) and last.obstacle:

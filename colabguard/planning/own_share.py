@@ -2,34 +2,32 @@
 
 from __future__ import annotations
 
+from colabguard.planning import too_large
 from colabguard.planning.case import Case
 from colabguard.records import Cause
 from colabguard.records.plan import Decision, Retry
-from colabguard.records.remedies import Ceiling, OneProcess, Split
+from colabguard.records.remedies import OneProcess
 
 LONGEST_REPEATED = 600  # seconds; the kernel cannot go on from the checkpoints of the cell's process
 
 
-def instead_of(outcome: Case | Decision, case: Case) -> Case | Decision:
+def propose(case: Case) -> Case | Decision:
     """Before a size is lowered or the cell is given up, it runs in the kernel, if it may fit there as it is."""
     attempt, diagnosis, extra = case.attempt, case.diagnosis, case.attempt.evidence.gpu_for_isolation
     if attempt.cause != Cause.GPU_OOM or not extra or case.options.start != "auto" or case.plan.of(OneProcess):
-        return outcome
-    if isinstance(outcome, Retry):
-        added = [each for each in outcome.remedies if each not in attempt.remedies]
-        if not any(isinstance(each, Ceiling | Split) for each in added):
-            return outcome
-        if outcome.suspect and attempt.in_force(outcome.suspect) < outcome.suspect.value:
-            return outcome  # the size is ours already, and not worth the protection
+        return case
+    knob = shortage.knob if (shortage := case.shortage()) else None
+    if knob and case.options.min_batch < attempt.in_force(knob) < knob.value and not too_large.verdict(case):
+        return case  # the size is ours already, and lowering it again is not worth the protection
     if attempt.evidence.command or attempt.evidence.past_a_floor or attempt.seconds > LONGEST_REPEATED:
-        return outcome
+        return case
     demand = (diagnosis.held or 0) + (diagnosis.requested or 0)
     need = max(demand, sum(attempt.memory.values()))
     if attempt.evidence.growing:  # at least until the pass ends
         fixed = sum(attempt.memory.get(part, 0) for part in ("weights", "gradients", "optimizer"))
         if not attempt.evidence.share_read:
-            return outcome
+            return case
         need = fixed + int((need - fixed) / attempt.evidence.share_read)
     if need > (diagnosis.capacity or attempt.room.gpu - extra) + extra:
-        return outcome
+        return case
     return Retry((*attempt.remedies, OneProcess()))

@@ -17,7 +17,8 @@ _BASE = re.compile(r"(?<![a-z])(?:base|defaults?|common)(?![a-z])", re.IGNORECAS
 
 def ranked(attempt: Attempt, options: Options, before: Shortage | None) -> list[Knob]:
     """Batch sizes, or the call of a model that is to be split. `before` led to this attempt."""
-    plan, phase = Plan(attempt.remedies, attempt.facts), _phase(attempt)
+    assert attempt.diagnosis is not None
+    plan, phase = Plan(attempt.remedies, attempt.facts), attempt.diagnosis.phase
     splittable = not plan.of(facts.Unsplittable)
     if splittable and (whole := _whole_set(attempt)):
         return [whole]
@@ -72,13 +73,6 @@ def describe(knob: Knob) -> str:
     return f"{knob.name} = {knob.value}" + (f" ({knob.place})" if knob.place else "")
 
 
-def _phase(attempt: Attempt) -> Phase | None:
-    """A model that was seen to evaluate its loader's batch outweighs the stack: train_step() may validate too."""
-    assert attempt.diagnosis is not None
-    sizes = [attempt.in_force(knob) for knob in attempt.active if (knob.kind, knob.phase) == ("batch", "eval")]
-    return "eval" if attempt.evidence.evaluating in sizes else attempt.diagnosis.phase
-
-
 def _batches(attempt: Attempt, phase: Phase | None, named: bool) -> list[Knob]:
     """The candidates, likeliest first, one for each phase and value. `named` is for a user who gave --batch."""
 
@@ -86,7 +80,7 @@ def _batches(attempt: Attempt, phase: Phase | None, named: bool) -> list[Knob]:
     line = attempt.diagnosis.where.text if attempt.diagnosis.where else ""
     found = [knob for knob in attempt.knobs if knob.kind == "batch" and knob not in attempt.diagnosis.unread]
     totals = [total for knob in found if (group := Companions.of(knob, attempt)) for total in group.totals]
-    files = list(dict.fromkeys(_file(knob) for knob in attempt.knobs))
+    files = list(dict.fromkeys(knob.file for knob in attempt.knobs))
     can_fall = any(knob.value > 1 and knob.phase != "eval" for knob in found)
 
     def rank(knob: Knob) -> tuple[bool | int, ...]:
@@ -97,8 +91,8 @@ def _batches(attempt: Attempt, phase: Phase | None, named: bool) -> list[Knob]:
         callee, call, _ = knob.name.partition("(")
         called = bool(call) and callee + call in line
         # A config that is read later overrides an earlier one, unless it is a base that the earlier one names.
-        order = files.index(_file(knob)) if knob.origin == Origin.CONFIG else 0
-        overrides = not _BASE.search(_file(knob)), order
+        order = files.index(knob.file) if knob.origin == Origin.CONFIG else 0
+        overrides = not _BASE.search(knob.file), order
         return (
             not spent,
             named and knob.origin != Origin.SINK,
@@ -125,7 +119,3 @@ def _whole_set(attempt: Attempt) -> Knob | None:
     if samples < 2 or samples in sizes.values() or any(samples < sizes.get(knob, 0) for knob in attempt.active):
         return None
     return Knob("split", "eval", samples, "the model's call", "", Origin.SINK)
-
-
-def _file(knob: Knob) -> str:
-    return knob.place.rpartition(", line ")[0]

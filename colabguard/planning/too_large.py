@@ -13,15 +13,20 @@ SURELY_FIXED = 0.2  # of the memory; where the other things take more, they may 
 
 
 def propose(case: Case) -> Case | Decision:
+    return case.stop(why) if (why := verdict(case)) else case
+
+
+def verdict(case: Case) -> str | None:
+    """The sentence that says so, or None if a size may yet do."""
     found = measured.of_shortage(case)
     if not found:
-        return case
+        return None
     need = found.need
     samples = 1 if found.knob and found.knob.kind == "split" else measured.least(case, found)
     need = replace(need, remedies=tuple(each for each in need.remedies if not isinstance(each, Split)))
     doubt = need.other if need.other > SURELY_FIXED * need.capacity else 0
     if need.fixed - doubt > need.capacity:
-        return case.stop("No batch size can help: the step does not fit even without its activations.")
+        return "No batch size can help: the step does not fit even without its activations."
     if need.step.on_card and found.knob and need.total(samples) - doubt > need.capacity:
-        return case.stop(f"No retry can help: the step does not fit even with a batch of {samples:.0f}.")
-    return case
+        return f"No retry can help: the step does not fit even with a batch of {samples:.0f}."
+    return None

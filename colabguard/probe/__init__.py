@@ -19,7 +19,7 @@ import mmap
 import os
 import signal
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from enum import IntEnum
 from types import FrameType, ModuleType
 from typing import Any, NoReturn
@@ -207,15 +207,16 @@ class Probe:
 
     def when_imported(self, name: str, callback: Callable[[ModuleType], None]) -> None:
         """Call back once the module is loaded. A hook that does not fit it costs its feature, never the user's run."""
+        self._imports.when_imported(name, self.careful(f"watch this version of {name}")(callback))
 
-        def careful(module: ModuleType) -> None:
-            try:
-                callback(module)
-            except Exception as error:
-                faults.record(f"hooking {name}", error)
-                self.note(f"ColabGuard cannot watch this version of {name}: {error!r}")
-
-        self._imports.when_imported(name, careful)
+    @contextlib.contextmanager
+    def careful(self, action: str) -> Iterator[None]:
+        """Catch any exception, and tell the user what cannot be done. It is for reading a library's internals."""
+        try:
+            yield
+        except Exception as error:
+            faults.record(f"trying to {action}", error)
+            self.note(f"ColabGuard cannot {action}: {error!r}"[:300])
 
     def wrap(self, owner: Any, name: str, wrapper: Callable[..., Any]) -> None:
         """Until close(), calls of `owner.name(...)` go to `wrapper(original, ...)`."""

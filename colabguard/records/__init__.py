@@ -73,6 +73,8 @@ class Knob:
     name: str  # in the user's words: "loader.batch_size", "--batch-size", "train_config.batch_size"
     place: str  # from places.describe(); empty for a notebook variable
     origin: Origin
+    file: str = field(default="", compare=False)  # of a config
+    line: int = field(default=0, compare=False)  # of a literal in code
 
     def lowered(self, new: int) -> Change:
         """What giving it a lower value, and doing nothing else, does to the result."""
@@ -82,7 +84,7 @@ class Knob:
             fidelity, reason = Fidelity.EQUIVALENT, "only evaluation runs in smaller batches"
         else:
             fidelity, reason = Fidelity.CHANGED, "each step sees fewer samples"
-        return Change(self.name, self.place, self.value, new, fidelity, reason, self.kind)
+        return Change(self.name, self.place, self.value, new, fidelity, reason, self.kind, line=self.line)
 
 
 @dataclass(frozen=True)
@@ -101,6 +103,7 @@ class Change:
     edit: str = ""  # completes "To make the fix permanent,": "pass foreach=False to Adam"
     saves: int = 0  # bytes, about; 0 if unknown
     seconds: float | None = field(default=None, compare=False)  # the most that it has cost; None if unknown
+    line: int = field(default=0, compare=False)  # of the literal in code that was lowered
 
 
 @dataclass(frozen=True)

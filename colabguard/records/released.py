@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import json
-from collections.abc import Iterable
 from typing import Any
 
 from colabguard.records import codec, facts
@@ -21,12 +20,6 @@ def remedies(rows: Any) -> tuple[Remedy, ...]:
     """Its "ceilings", among which a split stood as one. Raises ValueError if they are damaged."""
     ceilings = codec.decode(tuple[Ceiling, ...], rows)
     return tuple(Split(each.phases[0], each.old, each.new) if each.kind == "split" else each for each in ceilings)
-
-
-def ceilings(remedies: Iterable[Remedy]) -> list[Ceiling]:
-    """The inverse, as far as it goes: a run's JSON keeps every field that it has had."""
-    posing = (Ceiling("split", (r.phase,), r.samples, r.part) if isinstance(r, Split) else r for r in remedies)
-    return [each for each in posing if isinstance(each, Ceiling)]
 
 
 def fact(text: str) -> facts.Fact:

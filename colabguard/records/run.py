@@ -1,13 +1,19 @@
-"""The records of a run. The supervisor writes them; diagnosing, planning and drawing only read them."""
+"""The records of a run.
+
+An attempt's record never changes. The run owns it, and `amend` puts a new one in its place, so the thread that draws
+always has a whole one while the watchdog's reports on it.
+"""
 
 from __future__ import annotations
 
 import os
+import threading
 import time
 from collections.abc import Callable
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
+from typing import Any
 
-from colabguard.records import Cause, Change, Diagnosis, Error, Fidelity, Knob, Origin, Program, Stack, Word, released
+from colabguard.records import Cause, Change, Diagnosis, Error, Fidelity, Knob, Origin, Program, Stack, Word
 from colabguard.records.codec import TRANSIENT
 from colabguard.records.errors import CommandFailed
 from colabguard.records.events import Placed
@@ -17,7 +23,9 @@ from colabguard.records.machine import Runtime
 from colabguard.records.memory import Step
 from colabguard.records.options import Options
 from colabguard.records.plan import Decision, Plan, Retry
-from colabguard.records.remedies import Ceiling, Remedy
+from colabguard.records.remedies import Remedy
+
+_amending = threading.RLock()
 
 
 class Status(Word):
@@ -68,7 +76,7 @@ class Sample:
         )
 
 
-@dataclass
+@dataclass(frozen=True)
 class Curve:
     """Samples over time in bounded memory: when it is full, neighbours merge."""
 
@@ -78,15 +86,12 @@ class Curve:
     stride: int = 1  # readings per sample
     filled: int = 0  # readings in the last sample, unless it is complete
 
-    def add(self, sample: Sample) -> None:
-        if self.filled:
-            self.samples[-1] = self.samples[-1].merged(sample)
-        else:
-            self.samples.append(sample)
-        self.filled = (self.filled + 1) % self.stride
-        if not self.filled and len(self.samples) >= self.CAPACITY:
-            self.samples = list(map(Sample.merged, self.samples[::2], self.samples[1::2]))
-            self.stride *= 2
+    def plus(self, sample: Sample) -> Curve:
+        samples = [*self.samples[:-1], self.samples[-1].merged(sample)] if self.filled else [*self.samples, sample]
+        filled = (self.filled + 1) % self.stride
+        if not filled and len(samples) >= self.CAPACITY:
+            return Curve(list(map(Sample.merged, samples[::2], samples[1::2])), 2 * self.stride)
+        return Curve(samples, self.stride, filled)
 
 
 @dataclass(frozen=True)
@@ -154,7 +159,7 @@ class Room:
     cpus: int = 1
 
 
-@dataclass
+@dataclass(frozen=True)
 class Attempt:
     number: int
     began: float = 0.0  # seconds since the run began
@@ -168,7 +173,7 @@ class Attempt:
     base_ram: int = 0  # when the user's code began
     spare_ram: int = 0  # freed, but kept by the allocator, after one of the first steps of a retry
     data_wait: float = 0.0  # seconds spent waiting for a loader
-    # What a step needs at this attempt's sizes, on the device that ran short: bytes by memory.PARTS, where known.
+    # What a step needs at this attempt's sizes, on the device that ran short: bytes by part, such as "weights".
     memory: dict[str, int] = field(default_factory=dict)
     step: Step | None = field(default=None, repr=False)  # as this attempt measured it
     room: Room = field(default=Room(), repr=False)
@@ -185,11 +190,7 @@ class Attempt:
     evidence: Evidence = field(default_factory=Evidence, repr=False)
     decision: Decision | None = field(default=None, repr=False)  # what was to follow it
 
-    DERIVED = ("cause", "ceilings")
-
-    @property
-    def ceilings(self) -> list[Ceiling]:
-        return released.ceilings(self.remedies)
+    DERIVED = ("cause",)
 
     @property
     def cause(self) -> Cause | None:
@@ -265,15 +266,24 @@ class RunRecord:
     def begin(self, remedies: tuple[Remedy, ...], facts: tuple[Fact, ...]) -> Job:
         room = Room(self.ram_limit, max((gpu.total for gpu in self.runtime.gpus), default=0), self.runtime.cpus)
         self.attempts.append(Attempt(len(self.attempts) + 1, self.tick(), room=room, remedies=remedies, facts=facts))
-        return Job(self, self.attempts[-1])
+        return Job(self)
+
+    def amend(self, **fields: Any) -> Attempt:
+        """Replace the last attempt's record by one with these fields. It is the only way in which one changes."""
+        with _amending:
+            self.attempts[-1] = amended = replace(self.attempts[-1], **fields)
+        return amended
 
 
 @dataclass(frozen=True)
 class Job:
-    """One attempt that is to be made."""
+    """The run's last attempt, which is to be made."""
 
     run: RunRecord
-    attempt: Attempt
+
+    @property
+    def attempt(self) -> Attempt:
+        return self.run.attempts[-1]
 
     @property
     def measures(self) -> bool:

@@ -12,8 +12,8 @@ from typing import Any
 
 from colabguard.resume import released
 from colabguard.resume.signatures import Data, is_a, is_array, is_size
-from colabguard.state.classes import is_users_class
 from colabguard.state.digests import Digester
+from colabguard.system.places import is_users_class
 
 _NOT_DATA = (
     ("torch.nn", "Module"),

@@ -28,7 +28,7 @@ def obstacle(
 ) -> str | None:
     """Why not, or None. The changes are those that the checkpoint was made without."""
     refitted = {re.split(r"\W", change.name)[0] for change in in_variables}
-    lines = {int(change.place.split()[-1]) for change in in_source if re.fullmatch(r"line \d+", change.place)}
+    lines = {change.line for change in in_source if change.line}
 
     def depends(node: ast.AST) -> bool:
         own = range(getattr(node, "lineno", 0), (getattr(node, "end_lineno", 0) or 0) + 1)

@@ -14,9 +14,8 @@ from typing import Any
 from colabguard.resume import restorers, signatures
 from colabguard.resume.signatures import is_a
 from colabguard.state.adapters import Restorer
-from colabguard.system import places
+from colabguard.system import nested, places
 
-_CONTAINERS = (list, dict, set, deque)
 _NOTEBOOKS_OWN = ("In", "Out")
 
 
@@ -28,7 +27,7 @@ class _Ref:
 
 
 def check(name: str, obj: Any) -> None:
-    if restorers.of(obj) is None and not isinstance(obj, (*_CONTAINERS, tuple)):
+    if restorers.of(obj) is None and not isinstance(obj, (*nested.CONTAINERS, tuple)):
         raise TypeError(
             f"resumable() cannot restore {name}, of type {type(obj).__name__}, in place. Give it objects with "
             "state_dict and load_state_dict, Keras models, arrays, tensors, random generators, lists or dicts. "
@@ -80,12 +79,10 @@ class LoopState:
                 kind.put(obj, state)
             elif isinstance(obj, dict):
                 sizes = {key: value for key, value in obj.items() if signatures.is_size(key)}
-                obj.clear()
-                for key, value in state:
-                    obj[key] = sizes.get(key, self._resolve(value))
+                pairs = ((key, sizes.get(key, self._resolve(value))) for key, value in state)
+                nested.refill(obj, tuple(each for pair in pairs for each in pair))
             else:
-                obj.clear()
-                (obj.update if isinstance(obj, set) else obj.extend)(map(self._resolve, state))
+                nested.refill(obj, tuple(map(self._resolve, state)))
         _assign(self._frame, {name: self._resolve(value) for name, value in assigned.items()})
 
     def _kinds(self) -> list[tuple[Any, Restorer | None]]:
@@ -97,7 +94,7 @@ class LoopState:
         kind = restorers.of(obj)
         if is_a(obj, "torch.utils.data", "DataLoader") and not kind:
             self._add(obj.generator)
-        elif kind or isinstance(obj, _CONTAINERS):
+        elif kind or isinstance(obj, nested.CONTAINERS):
             self._positions[id(obj)] = len(self._objects)
             self._objects.append(obj)
         if isinstance(obj, list | tuple | dict | deque) and not kind:
@@ -167,7 +164,7 @@ def _is_state(value: Any, depth: int = 4) -> bool:
     """Worth keeping unasked: what can be restored, and containers of nothing but that and data."""
     if restorers.of(value) or is_a(value, "torch.utils.data", "DataLoader"):
         return True
-    if not depth or not isinstance(value, (*_CONTAINERS, tuple)):
+    if not depth or not isinstance(value, (*nested.CONTAINERS, tuple)):
         return False
     parts = value.values() if isinstance(value, dict) else value
     return all(signatures.is_data(each, 0) or _is_state(each, depth - 1) for each in parts)

@@ -22,6 +22,7 @@ from colabguard.resume.replay import Place
 from colabguard.resume.store import Pace
 from colabguard.sizing.names import kind_of
 from colabguard.state import settings
+from colabguard.system import faults
 
 _HOOK = "__colabguard__"
 # A head that calls only these can be evaluated once more, to see whether another size has changed it.
@@ -175,7 +176,7 @@ class Loops:
         with self._pace.saving():
             try:
                 self.place.last_item = self._digest(*last) if last else None
-            except Exception:  # it cannot be pickled, so a resumed loop could not be checked
+            except faults.OF_PICKLING:  # it cannot be pickled, so a resumed loop could not be checked
                 self._replayable = False
             else:
                 self._write(self.place, [each.saved() for each in self._sources], sized, floor)
@@ -196,7 +197,7 @@ class Loops:
             now.append(eval(compile(ast.Expression(source), "<loop>", "eval"), self._namespace))
             return source
 
-        with contextlib.suppress(Exception):  # as max() of a list that the loop has emptied
+        with contextlib.suppress(*faults.OF_VALUES):  # as max() of a list that the loop has emptied
             loop_head.rewritten(head, self._namespace, evaluate)
             if saved is None and not any(type(self._namespace.get(name)) in (list, set) for name in names_in(head)):
                 return now

@@ -29,6 +29,7 @@ from colabguard.state.archive import Archive, Damaged
 from colabguard.state.baseline import Baseline
 from colabguard.state.digests import fingerprint_code
 from colabguard.state.pickling import ATOMS
+from colabguard.system import faults
 
 _SAMPLES = 8
 _WIDEST = 100
@@ -138,7 +139,7 @@ def _with_samples(description: Any) -> Any:
 def _sample(value: Any, depth: int = 4) -> Any:
     try:
         return _sampled(value, depth)
-    except Exception:  # a tensor without data, or an array of another make
+    except faults.OF_VALUES:  # a tensor without data, or an array of another make
         return type(value).__name__
 
 

@@ -3,12 +3,12 @@
 from __future__ import annotations
 
 import ast
-import contextlib
 from collections.abc import Iterable
 from typing import Any
 
 from colabguard.knobs.derived import names_in
 from colabguard.records import secrets
+from colabguard.system import faults
 
 _DEFINITIONS = (ast.Import, ast.ImportFrom, ast.FunctionDef, ast.ClassDef)
 
@@ -32,7 +32,7 @@ class SecretOrigins:
         for position, statement in enumerate(self._statements[: max(positions, default=-1) + 1]):
             is_long = position in trained or isinstance(statement, ast.For | ast.While)
             if isinstance(statement, _DEFINITIONS) or (position in positions and not is_long):
-                with contextlib.suppress(Exception):  # the checkpoint is then refused, and the cell meets it itself
+                with faults.tolerated("fetching a secret again"):  # the checkpoint is then refused
                     exec(compile(ast.Module([statement], []), self._filename, "exec"), namespace)
                     _learn(names_in(statement, ast.Store), namespace)
         self._seen = len(secrets.seen)

@@ -9,6 +9,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from colabguard.sizing.names import kind_of
+from colabguard.system import faults
 
 
 def digest(*parts: Any) -> str:
@@ -44,7 +45,7 @@ def is_data(value: Any, depth: int = 6) -> bool:
 def length(sized: Any) -> int | None:
     try:
         return len(sized)
-    except Exception:
+    except faults.OF_VALUES:
         return None
 
 

@@ -61,7 +61,8 @@ def write(
         end = 0
         for segment in merge(spans):
             whole = segment.span
-            begin = end = end + (whole.address - end) % _ALIGNMENT
+            gap = bytes((whole.address - end) % _ALIGNMENT)  # written, or it would keep what the file held before
+            begin = end = put(end, gap) if gap else end
             for number in segment.members:
                 offset = spans[number].address - whole.address
                 layout[number] = (begin, whole.size, offset, spans[number].size, len(segment.members) > 1)

@@ -19,8 +19,9 @@ from colabguard.state.digests import Digester, fingerprint_code
 from colabguard.state.inputs import Home, Inputs
 from colabguard.state.memory import CHUNK, Excerpt, Span, merge
 from colabguard.state.patchers import REDUCED, same
-from colabguard.state.pickling import Pickler, no_collection
+from colabguard.state.pickling import Pickler, describe, no_collection
 from colabguard.state.scopes import Key
+from colabguard.system import faults
 
 _MISSING = object()
 
@@ -141,7 +142,7 @@ class Baseline:
         if issubclass(cls, io.IOBase):  # a log is longer the second time
             return
         if issubclass(cls, set) or (not states and digester.contents_for(cls)):
-            with contextlib.suppress(Exception):  # an array that was donated
+            with contextlib.suppress(RuntimeError):  # an array that was donated
                 yield from digester.parts(obj)
             return
         for patcher, state in zip(self._patchers_for(obj), states, strict=True):
@@ -213,7 +214,8 @@ class Baseline:
             return patcher.capture(obj) if patcher.shallow else self._digest(patcher.capture(obj))
         except MemoryError:
             raise
-        except Exception:
+        except Exception as error:
+            faults.record(f"reading the state of {describe(obj)}", error)
             return None
 
     def _reduced(self, obj: Any) -> tuple[Any, Any, Any]:

@@ -10,10 +10,7 @@ import contextlib
 import ctypes
 import functools
 import operator
-import os
-import pickle
 import resource
-import warnings
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import AbstractContextManager
@@ -21,9 +18,11 @@ from dataclasses import dataclass
 from itertools import chain, compress, islice, repeat
 from typing import Any
 
-from colabguard.state.patchers import CONTAINERS, same
+from colabguard.state.patchers import same
 from colabguard.state.pickling import ATOMS
 from colabguard.state.scopes import Key
+from colabguard.system import nested
+from colabguard.system.forks import in_a_fork
 
 LONG = 1000
 KINDS = (dict, list, set, tuple)
@@ -111,7 +110,7 @@ class Bulk:
     def changes(self, is_stale: Callable[[Any], bool] | None) -> Iterator[tuple[Any, ...]]:
         """`is_stale` tells of contents that must be sent although they are the same."""
         for block in self._blocks if is_stale and self._holds_others else self._altered():
-            now = ((obj, old, CONTAINERS[type(obj)].capture(obj)) for obj, old in block.states())
+            now = ((obj, old, nested.contents(obj)) for obj, old in block.states())
             if states := [(obj, new) for obj, old, new in now if not same(old, new) or (is_stale and is_stale(new))]:
                 yield "contents", block.variable, states
 
@@ -160,7 +159,8 @@ class Bulk:
         self._copied += _page_faults() - before
         with self.unmetered() if len(intact) < len(parts) else contextlib.nullcontext():
             while rest := parts[len(intact) :]:
-                intact += _in_a_fork(functools.partial(_check, rest, _COPIED_PAGES)) or _check(rest, 2**62)
+                some = functools.partial(_check, rest, _COPIED_PAGES)
+                intact += in_a_fork("comparing containers", some) or _check(rest, 2**62)
         altered = compress(parts, map(operator.not_, intact))
         blocks = (part.block if isinstance(part, _Stretch) else part for part in altered)
         return {id(block): block for block in blocks}.values()
@@ -168,7 +168,7 @@ class Bulk:
 
 def put(states: Iterable[tuple[Any, tuple[Any, ...]]]) -> None:
     for obj, state in states:
-        CONTAINERS[type(obj)].apply(obj, state)
+        nested.refill(obj, state)
 
 
 def _identical(old: tuple[Any, ...], new: Iterable[Any]) -> bool:
@@ -207,23 +207,3 @@ def _check(parts: list[_Block | _Stretch], pages: int) -> list[bool]:
             break
         intact.append(part.is_intact())
     return intact
-
-
-def _in_a_fork(function: Callable[[], Any]) -> Any:
-    """Its result, or None if there could be no fork or it was killed."""
-    reading, writing = os.pipe()
-    with open(reading, "rb") as reader, contextlib.suppress(OSError, EOFError, pickle.UnpicklingError):
-        with open(writing, "wb") as writer, warnings.catch_warnings():
-            warnings.simplefilter("ignore")  # about threads
-            if not (pid := os.fork()):
-                try:
-                    pickle.dump(function(), writer)
-                    writer.flush()
-                finally:
-                    os._exit(0)
-        try:
-            return pickle.load(reader)
-        finally:
-            with contextlib.suppress(ChildProcessError):  # the cell has the system reap its children
-                os.waitpid(pid, 0)
-    return None

@@ -20,6 +20,7 @@ from colabguard.state.memory import Existing, Span
 from colabguard.state.pickling import Lost, Pickler, Spans, describe, no_collection
 from colabguard.state.scopes import Key
 from colabguard.state.unpickling import unpickler
+from colabguard.system import faults
 
 Entry = tuple[Any, ...]  # (kind, where, *values)
 SPOOL = 32 * 2**20  # a larger pickle goes to disk as it is made
@@ -90,14 +91,7 @@ def _dump(
     pickler = Pickler(payload, baseline.home.namespace, refer, flat=flat, tidy=True)
     for number, entry in enumerate(entries):
         pickler.problems.clear()
-        try:
-            pickler.dump_value(entry)
-        except (OSError, MemoryError):
-            raise
-        except Exception as error:
-            if isinstance(error, RecursionError) and not flat:
-                raise
-            what = f"an object that cannot be pickled ({type(error).__name__}: {error})"[:300]
+        if what := pickler.try_dump(entry):
             if _matters(entry):
                 lost[_label(entry, baseline.inputs)] = what
             entries[number] = (*entry[:2], Lost(what)) if entry[0] in ("set", "extra") else ("skip", None)
@@ -135,11 +129,11 @@ class Decoded:
         # A module that the cell imported may be found only by the path, directory and environment that it set.
         with _surroundings(source.meta["process"]), scopes.muted():
             for name in source.meta["process"].get("reloaded", ()):
-                with contextlib.suppress(Exception):
-                    importlib.reload(sys.modules[name])
+                scopes.try_import(name, again=True)
             try:
                 self._entries = self._read(None)
-            except Exception:
+            except Exception as error:
+                faults.record("loading the results at once", error)
                 self._entries = self._read([])
         source.forget_segments()
 
@@ -158,11 +152,11 @@ class Decoded:
             if problems:
                 problems.clear()
         for entry in entries:
-            with contextlib.suppress(Exception):  # apply() reports it
-                if entry[0] == "import":
-                    scopes.quiet_import(entry[1])
-                elif entry[0] == "set" and entry[1][0] not in (scopes.NOTEBOOK, scopes.LOGGERS, scopes.MAGICS):
-                    scopes.owner(entry[1][0])
+            scope = entry[1][0] if entry[0] == "set" else scopes.NOTEBOOK
+            if entry[0] == "import":
+                scopes.try_import(entry[1])
+            elif scope not in (scopes.NOTEBOOK, scopes.LOGGERS, scopes.MAGICS):
+                scopes.try_import(scope.partition(":")[0])  # apply() reports a failure
         return entries
 
     def _resolve(self, key: Any) -> Any:

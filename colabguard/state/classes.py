@@ -5,12 +5,11 @@ from __future__ import annotations
 import contextlib
 import enum
 import functools
-import sys
 import types
 from collections.abc import Iterable, Iterator
 from typing import Any
 
-from colabguard.state.scopes import is_users_module
+from colabguard.system.places import is_users_class
 
 
 def amend(cls: type, value: Any) -> Any:
@@ -36,10 +35,6 @@ def amend(cls: type, value: Any) -> Any:
 
 def _is_slot_of(cls: type, value: object) -> bool:
     return type(value) is types.MemberDescriptorType and value.__objclass__ is cls
-
-
-def is_users_class(cls: type) -> bool:
-    return cls.__module__ == "__main__" or is_users_module(sys.modules.get(cls.__module__))
 
 
 def _create(metaclass: Any, name: str, bases: tuple[type, ...], body: dict[str, Any]) -> Any:

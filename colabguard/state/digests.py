@@ -23,7 +23,7 @@ from colabguard.state import patchers, registry, stored_names
 from colabguard.state.adapters import Unchanging
 from colabguard.state.memory import CHUNK, Span
 from colabguard.state.pickling import ATOMS
-from colabguard.system import places
+from colabguard.system import faults, places
 
 _PLAIN = ATOMS | {list, tuple, dict}
 _PICKLE_HOOKS = ("__reduce_ex__", "__reduce__", "__getstate__", "__getnewargs__")
@@ -54,7 +54,8 @@ class Digester:
         self._depth += 1
         try:
             digest = self.of_parts(self.parts(value))
-        except Exception:  # a tensor without data, a lock, a generator
+        except Exception as error:  # a tensor without data, a lock, a generator
+            faults.record(f"reading the contents of a {type(value).__name__}", error)
             digest = self.of_parts([type(value).__name__])
         self._depth -= 1
         self._known[id(value)] = digest, value

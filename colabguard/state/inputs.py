@@ -139,8 +139,7 @@ def load(path: Path, home: Home) -> tuple[Inputs, dict[str, Any]]:
         keys.append(key)
     names, modules, magics, objects = reader.load()
     for module in modules:
-        with contextlib.suppress(Exception):  # if the cell needs it, it will say so in its own words
-            scopes.quiet_import(module)
+        scopes.try_import(module)
     table = [objects[position] for position in source.meta["kept"]]
     return Inputs(table, dict(zip(keys, source.meta["ends"], strict=True)), names), magics
 
@@ -261,15 +260,9 @@ class _Walk:
         if reason := self._skipped.get(key) or (needed and self._needs_kernel(key, value)):
             pickler.problems.append(reason)
             value = Lost(reason)
-        try:
-            pickler.dump(key)
-            pickler.dump_value(value)
-        except (OSError, MemoryError):
-            raise
-        except Exception as error:
-            if isinstance(error, RecursionError) and not pickler.flat:
-                raise
-            self._skipped[key] = f"an object that cannot be pickled ({type(error).__name__}: {error})"[:300]
+        pickler.dump(key)
+        if what := pickler.try_dump(value):
+            self._skipped[key] = what
             return False
         # A module's variable that cannot move keeps the value that importing gives it.
         pickler.dump(not pickler.problems or key[0] == scopes.NOTEBOOK)

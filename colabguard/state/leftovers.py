@@ -15,6 +15,7 @@ from typing import Any
 
 from colabguard.state import handles
 from colabguard.state.adapters import FROZEN, Adapters, Unmovable
+from colabguard.system import faults
 
 _PRAGMAS = ("foreign_keys", "busy_timeout", "synchronous", "cache_size", "query_only")
 _unread_cursors: weakref.WeakSet[Any] = weakref.WeakSet()
@@ -32,7 +33,7 @@ def adapt(adapters: Adapters) -> None:
 
 def is_spent(obj: Any) -> bool:
     """Closed, or a reader or writer of a closed file. Nobody misses such a thing."""
-    with contextlib.suppress(Exception):
+    with contextlib.suppress(OSError, *faults.OF_VALUES):
         if getattr(obj, "closed", None) is True or getattr(obj, "_closed", None) is True:
             return True
         if getattr(obj, "fp", True) is None or getattr(obj, "_state", None) in ("CLOSE", "TERMINATE"):

@@ -54,7 +54,7 @@ class Saved:
         with tempfile.TemporaryDirectory(prefix="colabguard-") as folder, scopes.muted():
             try:
                 self._save(f"{folder}/saved")
-            except Exception as error:
+            except (OSError, RuntimeError, ValueError) as error:
                 raise Unmovable(f"native data that its library could not save ({error})"[:300]) from error
             return Path(folder, "saved").read_bytes()
 

@@ -11,8 +11,8 @@ import sys
 from collections.abc import Callable, Iterator
 from typing import Any
 
-from colabguard.state.classes import is_users_class
 from colabguard.state.rebuilding import fill
+from colabguard.system.places import is_users_class
 
 _HOOKS = ("__reduce_ex__", "__reduce__", "__getstate__")
 _MISSING = object()

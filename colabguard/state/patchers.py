@@ -2,10 +2,7 @@
 
 from __future__ import annotations
 
-import collections
-import copyreg
 import functools
-import itertools
 import operator
 import types
 from collections.abc import Callable
@@ -14,36 +11,12 @@ from typing import Any
 from colabguard.state import registry
 from colabguard.state.adapters import ATTRIBUTES, FROZEN, Patcher
 from colabguard.state.pickling import ATOMS, is_importable, is_plain
+from colabguard.system import nested
 
-_flatten = itertools.chain.from_iterable
 _BOOKKEEPING = {"__slotnames__", "_abc_impl", "__annotations__", "__annotations_cache__", "__annotate_func__"}
 
 
-def _mapping(base: Any) -> Patcher:
-    def apply(target: Any, state: tuple[Any, ...]) -> None:
-        base.clear(target)
-        for key, value in zip(state[::2], state[1::2], strict=True):
-            base.__setitem__(target, key, value)
-
-    return Patcher(lambda target: tuple(_flatten(base.items(target))), apply, shallow=True)
-
-
-def _collection(base: Any, add: Any) -> Patcher:
-    def apply(target: Any, state: tuple[Any, ...]) -> None:
-        base.clear(target)
-        add(target, state)
-
-    return Patcher(lambda target: tuple(base.__iter__(target)), apply, shallow=True)
-
-
-# Through the base class's methods, which a subclass may have changed or forbidden.
-CONTAINERS: dict[type, Patcher] = {
-    collections.OrderedDict: _mapping(collections.OrderedDict),
-    dict: _mapping(dict),
-    list: _collection(list, list.extend),
-    set: _collection(set, set.update),
-    collections.deque: _collection(collections.deque, collections.deque.extend),
-}
+CONTAINER = Patcher(nested.contents, nested.refill, shallow=True)
 REDUCED = Patcher(vars, lambda *_: None)  # a marker: compare what it pickles as, and set that as its state
 
 
@@ -56,8 +29,8 @@ def lookup() -> Callable[[Any], tuple[Patcher, ...]]:
     def for_type(cls: type) -> tuple[Patcher, ...]:
         if patcher := adapted(cls):
             return () if patcher is FROZEN else (patcher,)
-        if base := next((base for base in cls.__mro__ if base in CONTAINERS), None):
-            return (CONTAINERS[base],) if cls is base else (CONTAINERS[base], ATTRIBUTES)
+        if issubclass(cls, nested.CONTAINERS):
+            return (CONTAINER,) if cls in nested.CONTAINERS else (CONTAINER, ATTRIBUTES)
         return (ATTRIBUTES,) if not reducer_for(cls) and is_plain(cls) else (REDUCED,)
 
     def for_object(obj: Any) -> tuple[Patcher, ...]:
@@ -75,18 +48,7 @@ def attributes(obj: Any) -> dict[str, Any]:
     cls = type(obj)
     if issubclass(cls, type):
         return {name: value for name, value in vars(obj).items() if name not in _BOOKKEEPING}
-    try:
-        found = dict(object.__getattribute__(obj, "__dict__"))
-    except (AttributeError, TypeError):
-        found = {}
-    found["__class__"] = cls  # lazy and parametrized modules change theirs
-    if hasattr(cls, "__slots__"):
-        for name in copyreg._slotnames(cls):  # type: ignore[attr-defined]
-            try:
-                found[name] = object.__getattribute__(obj, name)
-            except AttributeError:
-                continue
-    return found
+    return nested.attributes(obj, with_class=True)  # lazy and parametrized modules change theirs
 
 
 def put_attributes(obj: Any, changed: dict[str, Any], removed: list[str] | None) -> None:

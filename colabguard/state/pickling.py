@@ -100,6 +100,17 @@ class Pickler(cloudpickle.Pickler):
         finally:
             sys.setrecursionlimit(limit)
 
+    def try_dump(self, value: Any) -> str | None:
+        """Dump it, or say what it is that broke the stream off. Depth is an error only while `flat` is yet to try."""
+        try:
+            self.dump_value(value)
+        except Exception as error:
+            is_the_machines = isinstance(error, OSError | MemoryError) and not isinstance(self, _Trial)
+            if is_the_machines or (isinstance(error, RecursionError) and not self.flat):
+                raise
+            return f"an object that cannot be pickled ({type(error).__name__}: {error})"[:300]
+        return None
+
     def _then_fill(self, value: Any) -> Iterator[Any]:
         self._unfilled.append(value)
         while self._unfilled:
@@ -171,10 +182,8 @@ class Pickler(cloudpickle.Pickler):
             return True
         # One for all values, so that it goes through what they share only once.
         self.trial = self.trial or _Trial(self._namespace, self._knows)
-        with contextlib.suppress(Exception):
-            self.trial.dump_value(value)
-            if not self.trial.problems:
-                return True
+        if not (self.trial.try_dump(value) or self.trial.problems):
+            return True
         self.trial = None
         return False
 

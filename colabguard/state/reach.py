@@ -7,8 +7,10 @@ import contextlib
 import dis
 import re
 import types
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field
+
+from colabguard.system.places import nested_code
 
 _IDENTIFIER = re.compile(r"[^\W\d]\w*")
 _EXPANDED = re.compile(r"\{([^{}]*)\}|\$(\w+)")  # in a shell command
@@ -40,7 +42,7 @@ class Reach:
     def add_code(self, code: types.CodeType) -> set[str]:
         """Take in a function from an earlier cell, and return the globals that it reads."""
         names: set[str] = set()
-        for each in _nested(code):
+        for each in nested_code(code):
             self.mentions.update(each.co_names)
             for instruction in dis.get_instructions(each):
                 if instruction.opname in ("LOAD_GLOBAL", "LOAD_NAME", "DELETE_GLOBAL"):
@@ -207,10 +209,3 @@ def _in_string(text: str) -> list[str]:
     return (
         _IDENTIFIER.findall(text) if " ~ " in text else [*_QUERIED.findall(text), *map("".join, _TABLES.findall(text))]
     )
-
-
-def _nested(code: types.CodeType) -> Iterator[types.CodeType]:
-    yield code
-    for constant in code.co_consts:
-        if isinstance(constant, types.CodeType):
-            yield from _nested(constant)

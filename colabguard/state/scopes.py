@@ -17,7 +17,7 @@ import types
 from collections.abc import Iterable, Iterator
 from typing import Any
 
-from colabguard.system import places
+from colabguard.system import faults, places
 
 Key = tuple[str, str]
 NOTEBOOK = ""
@@ -74,6 +74,16 @@ def quiet_import(name: str) -> types.ModuleType:
     """Import what the other side has imported already, and has shown the output of."""
     with muted():
         return importlib.import_module(name)
+
+
+def try_import(name: str, again: bool = False) -> bool:
+    """The same, or a reload. False if it fails: a cell that needs the module will then say so in its own words."""
+    if sys.modules.get(name) and not again:
+        return True
+    with faults.tolerated(f"importing {name}"), contextlib.suppress(SystemExit), muted():
+        importlib.reload(sys.modules[name]) if again else importlib.import_module(name)
+        return True
+    return False
 
 
 @contextlib.contextmanager

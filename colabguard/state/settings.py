@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import contextlib
 import logging
 import os
 import pickle
@@ -14,7 +13,7 @@ import cloudpickle
 
 from colabguard.state import registry, scopes
 from colabguard.state.scopes import is_users_logger
-from colabguard.system import libraries
+from colabguard.system import faults, libraries
 
 Values = dict[str, bytes]  # each pickled apart, so that holding one imports nothing
 
@@ -24,7 +23,7 @@ def read(*, only_random: bool = False) -> Values:
     values = {}
     for name, setting in registry.adapters().settings.items():
         if sys.modules.get(setting.module) and (setting.random or not only_random):
-            with contextlib.suppress(Exception):  # a library's getter may not exist in this version
+            with faults.tolerated(f"reading the setting {name}"):  # a library's getter may not exist in this version
                 values[name] = cloudpickle.dumps(setting.get())
     if not only_random:
         for name, logger in list(logging.root.manager.loggerDict.items()):

@@ -7,6 +7,7 @@ import itertools
 import json
 import os
 from collections.abc import Iterator
+from dataclasses import replace
 from typing import Any
 
 from colabguard.records import codec, released, units
@@ -32,8 +33,10 @@ def from_dict(data: dict[str, Any]) -> RunRecord:
         raise ValueError(f"This is not a run record of version {VERSION}: its version is {version!r}.")
     try:
         run = codec.decode(RunRecord, data)
-        for attempt, row in zip(run.attempts, data.get("attempts", ()), strict=True):
-            attempt.remedies = attempt.remedies or released.remedies(row.get("ceilings", []))
+        run.attempts = [
+            replace(attempt, remedies=attempt.remedies or released.remedies(row.get("ceilings", [])))
+            for attempt, row in zip(run.attempts, data.get("attempts", ()), strict=True)
+        ]
         return run
     except ValueError as error:
         raise ValueError(f"This run record is damaged: {error}") from error

@@ -11,11 +11,15 @@ from __future__ import annotations
 
 import contextlib
 import os
+import pickle
 import traceback
 from collections.abc import Callable, Iterator
 
 from colabguard.system.places import PACKAGE
 
+# What a value raises when it is asked for something that it lacks, such as a length, and what pickling it does.
+OF_VALUES = (ArithmeticError, AttributeError, LookupError, NameError, RuntimeError, TypeError, ValueError)
+OF_PICKLING = (*OF_VALUES, pickle.PickleError, EOFError, ImportError, OSError)
 _MOST = 50
 
 _listeners: list[tuple[Callable[[str], object], set[str]]] = []  # each with what it has been told

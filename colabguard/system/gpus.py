@@ -11,6 +11,7 @@ from collections.abc import Iterator, Mapping
 from typing import Any
 
 from colabguard.records.machine import Gpu
+from colabguard.system import faults
 
 PATIENCE = 2.0  # seconds; a driver that is not kept loaded needs about one to wake
 _blocked: threading.Thread | None = None
@@ -94,8 +95,9 @@ def _devices(nvml: Any, visible: str | None) -> Iterator[list[Any]]:
     """The handles of the visible GPUs. NVML is shut down afterwards, so that a fork inherits none of it."""
     handles = []
     with contextlib.ExitStack() as stack:
-        stack.enter_context(contextlib.suppress(Exception))  # a driver's faults take many forms, and none is the cell's
-        with contextlib.suppress(Exception):
+        refusals = (nvml.NVMLError, OSError, *faults.OF_VALUES)  # of a driver that is absent, broken or of another age
+        stack.enter_context(contextlib.suppress(*refusals))
+        with contextlib.suppress(*refusals):
             nvml.nvmlInit()
             stack.callback(nvml.nvmlShutdown)
             handles = _select(nvml, visible)

@@ -102,10 +102,15 @@ def is_record(kind: type) -> bool:
     return not issubclass(kind, (*ATOMS, *CONTAINERS)) and not any("__call__" in vars(base) for base in kind.__mro__)
 
 
-def attributes(obj: Any) -> dict[str, Any]:
+def attributes(obj: Any, with_class: bool = False) -> dict[str, Any]:
     """A copy of what an object holds in its __dict__ and its slots."""
     kind = type(obj)
-    found = dict(object.__getattribute__(obj, "__dict__")) if kind.__dictoffset__ else {}
+    try:
+        found = dict(object.__getattribute__(obj, "__dict__"))
+    except (AttributeError, TypeError):
+        found = {}
+    if with_class:
+        found["__class__"] = kind
     for name in copyreg._slotnames(kind) if hasattr(kind, "__slots__") else ():  # type: ignore[attr-defined]
         with contextlib.suppress(AttributeError):  # the slot is empty
             found[name] = object.__getattribute__(obj, name)
@@ -133,4 +138,5 @@ def refill(container: Any, items: tuple[Any, ...]) -> None:
 
 def _base(container: Any) -> Any:
     """The built-in class, whose methods a subclass may have changed or forbidden."""
-    return next(base for base in type(container).__mro__ if base in CONTAINERS)
+    kind = type(container)
+    return kind if kind in CONTAINERS else next(base for base in kind.__mro__ if base in CONTAINERS)

@@ -2,14 +2,12 @@
 
 from __future__ import annotations
 
-import os
 import re
 from collections.abc import Iterable
 from dataclasses import dataclass
 
-from colabguard.system.procfs import read
+from colabguard.system.procfs import read, statm
 
-_PAGE = os.sysconf("SC_PAGE_SIZE")
 _LARGE = 2**24
 _MAPPING = re.compile(
     rb"^(\w+)-\w+ rw-[ps] \w+ (?:00:00 0 +(?:\[heap\])?|\S+ \d+ +/dev/shm/.*)\n"
@@ -49,9 +47,8 @@ class Ledger:
     def update(self, pids: Iterable[int]) -> None:
         before, self._processes = self._processes, {}
         for pid in pids:
-            fields = [int(each) * _PAGE for each in read(f"/proc/{pid}/statm").split()]
-            if fields and fields[5]:
-                self._processes[pid] = _after(before.get(pid), fields[5], fields[1] - fields[2])
+            if (sizes := statm(pid)).data:
+                self._processes[pid] = _after(before.get(pid), sizes.data, sizes.resident - sizes.shared)
             elif pid in before:
                 self._processes[pid] = before[pid]
 

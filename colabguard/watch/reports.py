@@ -11,7 +11,7 @@ from colabguard.diagnosis import stacks
 from colabguard.diagnosis.progress import ProgressReader
 from colabguard.probe import Gauge
 from colabguard.records import Change, Error, Fidelity, Knob, Role, Stack, events
-from colabguard.records.run import Job, Progress
+from colabguard.records.run import Attempt, Job, Progress
 from colabguard.system.procfs import read
 from colabguard.system.terminals import Tail
 from colabguard.watch.holders import Roster
@@ -21,7 +21,7 @@ MOST_KNOBS = 200
 
 class Reports:
     def __init__(self, folder: Path, job: Job) -> None:
-        self.folder, self._run, self._attempt = folder, job.run, job.attempt
+        self.folder, self._run = folder, job.run
         self._events = events.EventLog(folder)
         self.log = Tail()
         self.reader = ProgressReader()
@@ -49,7 +49,7 @@ class Reports:
             self._take(pid, event)
         self._read_gauges(alive)
         self._charge_pools()
-        self._attempt.progress = self._progress()
+        self._run.amend(progress=self._progress())
 
     def count(self) -> int:
         """Steps of whatever kind can be seen. A loop over one batch's samples makes none."""
@@ -66,6 +66,10 @@ class Reports:
                 found += stacks.parse(text.decode(errors="replace"), pid, role)
         return tuple(found)
 
+    @property
+    def _attempt(self) -> Attempt:
+        return self._run.attempts[-1]
+
     def _take(self, pid: int, event: events.Event) -> None:
         attempt = self._attempt
         match event:
@@ -73,12 +77,12 @@ class Reports:
                 self.roles[pid] = role
             case events.Found(knob):
                 if knob not in self._retracted and knob not in attempt.knobs and len(attempt.knobs) < MOST_KNOBS:
-                    attempt.knobs.append(knob)
+                    self._run.amend(knobs=[*attempt.knobs, knob])
             case events.Placed():
                 self.placed.append(event)
             case events.Retracted(knob):
                 self._retracted.add(knob)
-                attempt.knobs = [each for each in attempt.knobs if each != knob]
+                self._run.amend(knobs=[each for each in attempt.knobs if each != knob])
             case events.Using(number, knobs):
                 self._sinks[pid, number] = list(knobs)
             case events.Changed(change):
@@ -90,9 +94,9 @@ class Reports:
             case events.Tolerated(trace):
                 self._run.tolerate(trace)
             case events.Resumed(text):
-                attempt.resumed = text
+                self._run.amend(resumed=text)
             case events.Learned(fact) if fact not in attempt.facts:
-                attempt.facts += (fact,)
+                self._run.amend(facts=(*attempt.facts, fact))
             case events.Raised(_, errors):
                 self.errors = errors
             case events.Growing(names):
@@ -100,7 +104,7 @@ class Reports:
             case events.Employed() | events.Reading():
                 self.roster.take(pid, event, self.batches)
             case events.Measured(step):
-                attempt.step = step
+                self._run.amend(step=step)
             case events.SpansNodes():
                 self.multinode = True
 
@@ -113,15 +117,18 @@ class Reports:
             alike = each.old == change.old or not ours.isdisjoint((each.old, change.old))
             if alike and (each.name, each.place, each.new) == (change.name, change.place, change.new):
                 worse = max(each, change, key=lambda one: list(Fidelity).index(one.fidelity))
-                changes[number] = dataclasses.replace(worse, seconds=each.seconds)
-                return
-        changes.append(change)
+                return self._put(number, dataclasses.replace(worse, seconds=each.seconds))
+        return self._put(len(changes), change)
+
+    def _put(self, number: int, change: Change) -> None:
+        changes = self._attempt.changes
+        self._run.amend(changes=[*changes[:number], change, *changes[number + 1 :]])
 
     def _charge(self, name: str, seconds: float, place: str | None = None) -> None:
         changes = self._attempt.changes
         for number, each in enumerate(changes):
             if each.name == name and place in (None, each.place):
-                changes[number] = dataclasses.replace(each, seconds=(each.seconds or 0) + seconds)
+                self._put(number, dataclasses.replace(each, seconds=(each.seconds or 0) + seconds))
                 return
 
     def _charge_pools(self) -> None:
@@ -148,10 +155,9 @@ class Reports:
             batches = max(batches, now[Gauge.BATCHES] - before[Gauge.BATCHES])
             waited = max(waited, now[Gauge.WAITED] - before[Gauge.WAITED])
             if self.gauges is now and (active := self._sinks.get((pid, int(now[Gauge.ACTIVE])))):
-                self._attempt.active = active
-        self._attempt.steps += int(steps)
-        self._attempt.data_wait += waited
-        self._attempt.spare_ram = int(self.gauges[Gauge.SPARE_RAM])
+                self._run.amend(active=active)
+        so_far, spare_ram = self._attempt, int(self.gauges[Gauge.SPARE_RAM])
+        self._run.amend(steps=so_far.steps + int(steps), data_wait=so_far.data_wait + waited, spare_ram=spare_ram)
         self.batches += int(batches)
 
     def _progress(self) -> Progress:

@@ -1,4 +1,7 @@
-"""The thread that watches an attempt, and ends it before the system's killer reaches the kernel."""
+"""The thread that watches an attempt, and ends it before the system's killer reaches the kernel.
+
+It also samples the curve, takes in what the processes report, looks for leaks and stalls, and keeps the timeout.
+"""
 
 from __future__ import annotations
 
@@ -13,7 +16,7 @@ from typing import Protocol
 from colabguard.diagnosis import hangs
 from colabguard.probe import GROWTH_SIGNAL, Gauge
 from colabguard.records import Cause
-from colabguard.records.run import Activity, Evidence, Job, Sample
+from colabguard.records.run import Activity, Attempt, Evidence, Job, Sample
 from colabguard.records.units import GB, MB
 from colabguard.system.gpus import GpuMonitor
 from colabguard.system.memory import SystemMemory
@@ -43,7 +46,7 @@ class Target(Protocol):
 
 class Watchdog:
     def __init__(self, target: Target, job: Job) -> None:
-        self._target, self._run, self._attempt, self._measures = target, job.run, job.attempt, job.measures
+        self._target, self._run, self._measures = target, job.run, job.measures
         self.members, self._meter, self._own = target.members, target.meter, target.meter.own
         self.reports = Reports(target.folder, job)
         self._ledger = allocations.Ledger()
@@ -54,7 +57,7 @@ class Watchdog:
         self._oom_kills = self._system.oom_kills()
         self._stall = StallDetector(job.run.options.stall_timeout)
         self._gpus = GpuMonitor()
-        self._stop, self._metering = threading.Event(), threading.Lock()
+        self._stop, self._metering, self._showing = threading.Event(), threading.Lock(), threading.Lock()
         self._thread = threading.Thread(target=self._loop, name="colabguard-watchdog", daemon=True)
         self._high, self._low, self._ram = 0, 2**62, 0
         self._sampled, self._cpu = time.monotonic(), 0.0
@@ -100,27 +103,44 @@ class Watchdog:
                 self._meter.leave_out(ram - self._before_books)
             self._before_books = ram if begins else None
 
-    def started(self) -> None:
-        """The user's code is about to run."""
+    def started(self, resumed: str | None = None) -> None:
+        """The user's code is about to run, from the beginning or from this place."""
         with self._metering:
             self.members.update()
             self._ledger.update(self._watched)
-            self._attempt.base_ram = self._meter.added(self._watched, 2**62, False)
-        self._attempt.activity = Activity.RUNNING
+            self._run.amend(base_ram=self._meter.added(self._watched, 2**62, False), resumed=resumed)
+        self._show(Activity.RUNNING)
+
+    def returning(self, finished: bool) -> None:
+        """The user's code is over, and the process is saving the results."""
+        self.evidence.finished = finished
+        self._show(Activity.RETURNING)
 
     @contextlib.contextmanager
     def asking(self) -> Iterator[None]:
         """The cell waits for the user's answer."""
-        self._asking, self._attempt.activity = True, Activity.WAITING_FOR_INPUT
+        self._asking = True
+        self._show(Activity.WAITING_FOR_INPUT)
         try:
             yield
         finally:
-            self._asking, self._attempt.activity = False, Activity.RUNNING
+            self._asking = False
+            self._show(Activity.RUNNING)
 
     def end(self, verdict: Cause) -> None:
         if not self.evidence.verdict and self._attempt.activity != Activity.RETURNING:
             self.evidence.verdict = verdict
             self._target.order_kill()
+
+    def _show(self, activity: Activity) -> None:
+        """Both threads say what the attempt is doing, and nothing follows its return."""
+        with self._showing:
+            if self._attempt.activity != Activity.RETURNING:
+                self._run.amend(activity=activity)
+
+    @property
+    def _attempt(self) -> Attempt:
+        return self._run.attempts[-1]
 
     @property
     def _watched(self) -> set[int]:
@@ -158,7 +178,7 @@ class Watchdog:
         self._ram = ram = self._meter.added(self._watched, limit, joined)
         self._high, self._low = max(self._high, ram), min(self._low, ram)
         if ram > attempt.peak_ram and not is_ours:
-            attempt.peak_ram = ram
+            self._run.amend(peak_ram=ram)
         if ram >= limit and self.evidence.verdict != Cause.HOST_OOM:
             self._strike()
         return min(limit - ram, available - RESERVE)
@@ -174,8 +194,8 @@ class Watchdog:
 
     def _take_last_readings(self) -> None:
         self.reports.update(self._watched)
-        attempt = self._attempt
-        attempt.peak_ram = self._high = max(attempt.peak_ram, self._meter.measure(self._watched))
+        self._high = max(self._attempt.peak_ram, self._meter.measure(self._watched))
+        self._run.amend(peak_ram=self._high)
         self._note_workers()
         self._ledger.update(self._watched)
         shares = self._meter.by_process
@@ -207,19 +227,18 @@ class Watchdog:
         signals.dump_stacks(pids & self.reports.roles.keys(), self.reports.folder, patience)
 
     def _sample(self) -> None:
-        attempt, now = self._attempt, time.monotonic()
+        now = time.monotonic()
         cpu = self.members.look() + (time.process_time() if self._own else 0)
         self.reports.update(self._watched)
-        used, use = self._gpus.latest
+        attempt, (used, use) = self._attempt, self._gpus.latest
         cores = max(cpu - self._cpu, 0) / max(now - self._sampled, SAMPLE_EVERY) if self._cpu else 0.0
         low = min(self._low, self._high)
         sample = Sample(
             self._run.tick(), self._high, low, cores, used, use, self.reports.count(), attempt.progress.loss
         )
         if (self._high and not self.evidence.verdict) or not attempt.curve.samples or self._high >= attempt.peak_ram:
-            attempt.curve.add(sample)
-        attempt.peak_gpu = max(attempt.peak_gpu, *used, 0)
-        attempt.seconds = self._run.seconds - attempt.began
+            self._run.amend(curve=attempt.curve.plus(sample))
+        self._run.amend(peak_gpu=max(attempt.peak_gpu, *used, 0), seconds=self._run.seconds - attempt.began)
         if self._high >= attempt.peak_ram and not self.evidence.verdict and (self.members.pids or self._own):
             self._note_workers()
         shm_free = self._system.shm_free()
@@ -273,8 +292,8 @@ class Watchdog:
             self.evidence.question = question = hangs.question(str(reports.log)) if asking else ""
             if question:
                 self._run.note(f'A program stopped to wait for an answer to: "{question}"')
-        if attempt.activity != Activity.RETURNING and not self._asking:
-            attempt.activity = activity or (Activity.TRAINING if attempt.steps else Activity.RUNNING)
+        if not self._asking:
+            self._show(activity or (Activity.TRAINING if attempt.steps else Activity.RUNNING))
         if self._stall.stalled:
             self._wind_down(Cause.STALLED, 3.0)
         elif self._stall.suspicious:

@@ -4,6 +4,8 @@ import math
 import random
 from dataclasses import dataclass
 
+from made_up import alter
+
 from colabguard.records import Cause, Change, Diagnosis, Fidelity, Frame, Knob, Origin
 from colabguard.records.machine import Gpu, Runtime
 from colabguard.records.remedies import Ceiling, Remedy
@@ -37,8 +39,8 @@ def new_run(gpus=0):
 def begin(run, lowered=False):
     attempt = Attempt(len(run.attempts) + 1, began=run.seconds, knobs=[BATCH, WORKERS], activity=Activity.TRAINING)
     if lowered:
-        attempt.remedies = (Ceiling("batch", ("train",), 256, 96),)
-        attempt.changes = [LOWERED]
+        alter(attempt, remedies=(Ceiling("batch", ("train",), 256, 96),))
+        alter(attempt, changes=[LOWERED])
     run.attempts.append(attempt)
     return attempt
 
@@ -50,15 +52,20 @@ def advance(run, seconds, ram=lambda share: 6 * GB, gpu=lambda share: 9 * GB):
     for index in range(1, count + 1):
         share = index / count
         run.seconds += 0.25
-        attempt.steps += 3
+        alter(attempt, steps=attempt.steps + 3)
         loss = 2.3 * math.exp(-attempt.steps / 200) + 0.1 + 0.1 * noise.random()
         used, on_gpu = int(ram(share)), (int(gpu(share)),) * gpus
         busy = (0.8 + 0.15 * noise.random(),) * gpus
-        attempt.curve.add(Sample(run.seconds, used, used, 1 + noise.random() / 3, on_gpu, busy, attempt.steps, loss))
-        attempt.peak_ram = max(attempt.peak_ram, used)
-        attempt.peak_gpu = max([attempt.peak_gpu, *on_gpu])
-    attempt.seconds = run.seconds - attempt.began
-    attempt.progress = Progress(4, 10, 30, 120, loss, 12.0, 3600.0)
+        alter(
+            attempt,
+            curve=attempt.curve.plus(
+                Sample(run.seconds, used, used, 1 + noise.random() / 3, on_gpu, busy, attempt.steps, loss)
+            ),
+        )
+        alter(attempt, peak_ram=max(attempt.peak_ram, used))
+        alter(attempt, peak_gpu=max([attempt.peak_gpu, *on_gpu]))
+    alter(attempt, seconds=run.seconds - attempt.began)
+    alter(attempt, progress=Progress(4, 10, 30, 120, loss, 12.0, 3600.0))
 
 
 def fail(run, cause=Cause.HOST_OOM, summary="ran out of RAM", **more):
@@ -67,7 +74,7 @@ def fail(run, cause=Cause.HOST_OOM, summary="ran out of RAM", **more):
         "evidence": ("Unable to allocate 4.0 GiB", "a later line"),
         "where": Frame(CELL, 14, "train", "loss.backward()"),
     }
-    run.attempts[-1].diagnosis = Diagnosis(cause, summary, **details | more)
+    alter(run.attempts[-1], diagnosis=Diagnosis(cause, summary, **details | more))
 
 
 def rescued(seconds=60, gpus=0, status=Status.SUCCEEDED):
@@ -88,9 +95,9 @@ def rescued(seconds=60, gpus=0, status=Status.SUCCEEDED):
 def measured(gpus=1, status=Status.SUCCEEDED):
     """Two shortages, a smaller batch and then another remedy, and what each attempt's step needs."""
     run = rescued(gpus=gpus, status=status)
-    run.attempts[1].diagnosis = run.attempts[0].diagnosis
-    begin(run, lowered=True).remedies += (Thrift(),)
+    alter(run.attempts[1], diagnosis=run.attempts[0].diagnosis)
+    alter(attempt := begin(run, lowered=True), remedies=(*attempt.remedies, Thrift()))
     advance(run, 20)
     for attempt, activations in zip(run.attempts, (29 * GB, 15 * GB, 5 * GB), strict=True):
-        attempt.memory = {**FIXED, "activations": activations, "data": activations // 50}
+        alter(attempt, memory={**FIXED, "activations": activations, "data": activations // 50})
     return run

@@ -42,7 +42,7 @@ import sys
 sys.path.insert(0, {str(Path(__file__).parents[1])!r})
 from IPython.display import HTML
 from dashboard.simulated import *
-from colabguard import history
+from colabguard.storage import runs
 from colabguard.dashboard.panel import panel
 run = measured(gpus=2, status=Status.RUNNING)
 advance(run, 60, gpu=lambda share: 9 * GB + 5 * GB * share)
@@ -50,7 +50,7 @@ run.title = "trainer.fit(" + "a_very_long_name" * 9
 display(HTML(panel(run)))
 run.status = Status.SUCCEEDED
 colabguard.dashboard.view(run, get_ipython(), False).close()
-history.record(run)
+runs.record(run)
 colabguard.dashboard()
 """
 

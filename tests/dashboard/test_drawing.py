@@ -8,9 +8,9 @@ from xml.etree import ElementTree
 
 import pytest
 from dashboard.simulated import Thrift, advance, begin, fail, measured, new_run, rescued
+from made_up import alter
 
 import colabguard.dashboard
-from colabguard import history
 from colabguard.dashboard import figure, needs, series, status
 from colabguard.dashboard.card import card
 from colabguard.dashboard.feed import Feed
@@ -20,6 +20,7 @@ from colabguard.records.memory import Step
 from colabguard.records.remedies import Split
 from colabguard.records.run import Progress, Sample, Status
 from colabguard.records.units import GB
+from colabguard.storage import runs
 
 MARKUP = '<marquee id="x">&amp; $a$</marquee></script>'
 
@@ -59,8 +60,8 @@ def test_parts_are_named_only_where_a_batch_was_split():
     first.knobs.append(Knob("split", "train", 256, "model", "", Origin.SINK))
     second.knobs.append(Knob("split", "train", 96, "model", "", Origin.SINK))
     assert status.difference(first, second) == "batch 256 → 96"
-    second.knobs, second.remedies = first.knobs, (Split("train", 256, 64),)
-    second.changes = [Change("model", "", 256, 64, Fidelity.EQUIVALENT, kind="split")]
+    alter(second, knobs=first.knobs, remedies=(Split("train", 256, 64),))
+    alter(second, changes=[Change("model", "", 256, 64, Fidelity.EQUIVALENT, kind="split")])
     assert status.difference(first, second) == "parts 256 → 64"
     assert status.sizes(second) == ["batch 256", "in parts of 64", "2 workers"]
 
@@ -87,13 +88,13 @@ def test_what_a_step_needs_is_stacked_against_the_limit_before_and_after():
     assert bars["activations"] == (29, 5) and bars["weights"] == (0.4, 0.4) and "workers" not in bars
     assert drawn.layout.barmode == "stack" and drawn.layout.shapes[-1].x0 == 16
 
-    run.attempts[0].step = Step("Net", on_card=True, samples=256, capacity=15 * GB)
+    alter(run.attempts[0], step=Step("Net", on_card=True, samples=256, capacity=15 * GB))
     assert "against 15.0 GB" in panel(run) and "A step needs 31.5 GB: activations 29.0" in card(run)
 
 
 def test_bars_of_two_devices_are_not_compared_and_nothing_is_drawn_of_the_unknown():
     run = measured()
-    run.attempts[1].diagnosis = Diagnosis(Cause.HOST_OOM, "ran out of RAM")
+    alter(run.attempts[1], diagnosis=Diagnosis(Cause.HOST_OOM, "ran out of RAM"))
     del run.attempts[1].memory["activations"]
     text = Parsed(needs.html(run)).text
     assert "against 10.0 GB of RAM" in text and "at least 2.2 GB · attempt 2" in text and "attempt 1" not in text
@@ -150,14 +151,15 @@ def test_a_users_text_stays_text_everywhere(tmp_path, monkeypatch):
     run = rescued(status=Status.FAILED)
     fail(run, summary=MARKUP, advice=(MARKUP,), evidence=(MARKUP,), where=Frame(MARKUP, 1, MARKUP, MARKUP))
     last = run.attempts[-1]
-    last.changes = [Change(MARKUP, MARKUP, 2, 1, Fidelity.CHANGED, MARKUP)]
-    last.remedies, last.memory = (Thrift(MARKUP),), {"weights": GB, MARKUP: GB}
-    last.progress, last.steps = Progress(), 0
-    run.title = run.saved = last.resumed = MARKUP
+    alter(last, changes=[Change(MARKUP, MARKUP, 2, 1, Fidelity.CHANGED, MARKUP)])
+    alter(last, remedies=(Thrift(MARKUP),), memory={"weights": GB, MARKUP: GB})
+    alter(last, progress=Progress(), steps=0)
+    run.title = run.saved = MARKUP
+    alter(last, resumed=MARKUP)
     run.note(MARKUP)
     run.save(tmp_path / "run.html")
     monkeypatch.setenv("COLABGUARD_HOME", str(tmp_path))
-    history.record(run)
+    runs.record(run)
     overview = colabguard.dashboard()
     for html in [panel(run), card(run), (tmp_path / "run.html").read_text(), overview.children[0].value]:
         parsed = Parsed(html)
@@ -172,14 +174,19 @@ def test_any_run_can_be_drawn():
         run.status = noise.choice(list(Status))
         for _ in range(noise.randrange(4)):
             attempt = begin(run, lowered=noise.random() < 0.5)
-            attempt.memory = {part: noise.choice([0, 1, GB]) for part in needs.COLOURS if noise.random() < 0.3}
+            alter(attempt, memory={part: noise.choice([0, 1, GB]) for part in needs.COLOURS if noise.random() < 0.3})
             for _ in range(noise.choice([0, 1, 2, 30])):
                 run.seconds += noise.choice([0, 0.01, 1, 1e5])
                 gpus = noise.randrange(len(run.runtime.gpus) + 1)
                 loss = noise.choice([None, math.nan, math.inf, 0.0, -3.0, 1e-9, 1e300])
                 ram = noise.choice([0, GB, 90 * GB])
-                attempt.curve.add(Sample(run.seconds, ram, 0, noise.random() * 9, (ram,) * gpus, (1,) * gpus, 0, loss))
-                attempt.progress = Progress(*(noise.choice([None, 0, 5]) for _ in range(4)), loss, noise.random())
+                alter(
+                    attempt,
+                    curve=attempt.curve.plus(
+                        Sample(run.seconds, ram, 0, noise.random() * 9, (ram,) * gpus, (1,) * gpus, 0, loss)
+                    ),
+                )
+                alter(attempt, progress=Progress(*(noise.choice([None, 0, 5]) for _ in range(4)), loss, noise.random()))
             if noise.random() < 0.7:
                 fail(run, noise.choice(list(Cause)))
         images = re.findall(r'base64,([^"]+)', panel(run, frozen=True))
@@ -210,24 +217,24 @@ def test_the_overview_lists_recent_runs_and_opens_the_chosen_one(tmp_path, monke
     summary, controls, detail = overview.children
     choice, button = controls.children
     assert "No guarded runs yet" in summary.value and "RAM" in repr(overview)
-    history.record(rescued(gpus=1))
-    history.record(rescued())
+    runs.record(rescued(gpus=1))
+    runs.record(rescued())
     button.click()
     assert "done after out of GPU memory" in summary.value and "Colab CPU" in detail.value
     choice.index = 1
     assert "Colab T4" in detail.value
 
-    history.record(rescued(gpus=2))
+    runs.record(rescued(gpus=2))
     button.click()
     assert choice.index == 2 and "Colab T4" in detail.value and "GPU 1" not in detail.value, "the choice is kept"
 
 
 def test_an_unchanged_record_is_read_once_and_a_changed_one_again():
     feed, old, new = Feed(), rescued(), rescued(status=Status.RUNNING)
-    history.record(old)
-    history.record(new)
+    runs.record(old)
+    runs.record(new)
     before = feed.read().runs
     new.status = Status.SUCCEEDED
-    history.record(new)
+    runs.record(new)
     after = feed.read().runs
     assert after[1] is before[1] and [before[0].status, after[0].status] == [Status.RUNNING, Status.SUCCEEDED]

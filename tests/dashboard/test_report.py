@@ -1,6 +1,7 @@
 import dataclasses
 
 from dashboard.simulated import CELL, LOWERED, advance, begin, fail, new_run, rescued
+from made_up import alter
 
 from colabguard.dashboard.report import diagnosis_text, report
 from colabguard.records import Cause, Change, Diagnosis, Fidelity, Frame, Knob, Origin, Stack
@@ -20,7 +21,7 @@ def failed(**details):
 
 def test_a_rescue_in_full():
     run = rescued(252, gpus=1)
-    run.attempts[1].resumed = "line 5, after 4 iterations"
+    alter(run.attempts[1], resumed="line 5, after 4 iterations")
     run.note("num_workers=6 on 2 CPUs slows loading. Try 2.")
     assert str(run).splitlines() == [
         "Finished on attempt 2 of 6, in 4 min 12 s, on Colab T4 (2 CPUs, 12.0 GB RAM, 16.0 GB GPU).",
@@ -52,13 +53,17 @@ def test_keep_batch_is_offered_only_where_a_model_could_be_split():
     run.attempts[-1].knobs[-1] = dataclasses.replace(SPLIT, value=96)
     run.attempts[-1].changes.append(dataclasses.replace(LOWERED, name="other.batch_size", old=1024, new=600))
     assert "Add --keep-batch to keep 256." in report(run)
-    run.attempts[-1].changes = [Change("model.forward", "", 256, 64, Fidelity.APPROXIMATE, "BatchNorm", "split")]
+    alter(run.attempts[-1], changes=[Change("model.forward", "", 256, 64, Fidelity.APPROXIMATE, "BatchNorm", "split")])
     assert report(run).endswith("Result    approximate: BatchNorm.")
 
 
 def test_the_edit_names_every_file():
     run = rescued()
-    run.attempts[-1].changes += [dataclasses.replace(LOWERED, name="subdivisions", place="net.cfg, line 3", new=8)]
+    alter(
+        run.attempts[-1],
+        changes=run.attempts[-1].changes
+        + [dataclasses.replace(LOWERED, name="subdivisions", place="net.cfg, line 3", new=8)],
+    )
     assert report(run).endswith("set loader.batch_size to 96 and subdivisions (net.cfg, line 3) to 8.")
 
 

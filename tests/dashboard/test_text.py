@@ -7,6 +7,7 @@ import termios
 
 import pytest
 from dashboard.simulated import rescued
+from made_up import alter
 
 from colabguard import dashboard
 from colabguard.dashboard.text import Lines, StatusLine
@@ -54,7 +55,7 @@ def test_the_status_line_makes_way_for_typing():
     run, clock, stream = rescued(status=Status.RUNNING), Clock(), io.StringIO()
     view = StatusLine(run, stream, clock=clock)
     for activity, shown in [(Activity.SILENT, "silent but"), (Activity.WAITING_FOR_INPUT, "")]:
-        run.attempts[-1].activity = activity
+        alter(run.attempts[-1], activity=activity)
         clock.now += 1
         view.refresh()
         assert screen(stream.getvalue())[0][:10] == shown

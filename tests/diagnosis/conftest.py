@@ -1,4 +1,5 @@
 import pytest
+from made_up import alter
 
 from colabguard.records.machine import Gpu, Runtime
 from colabguard.records.run import Attempt
@@ -15,7 +16,7 @@ def make_run():
         runtime = Runtime("colab", "Colab", 2, 12 * GB, 11 * GB, 6 * GB, 6 * GB, 50 * GB, gpus)
         run = Run(runtime, ram_limit, 6, attempts=[Attempt(1, **attempt)])
         for sample in samples:
-            run.attempts[0].curve.add(sample)
+            alter(run.attempts[0], curve=run.attempts[0].curve.plus(sample))
         return run
 
     return make

@@ -2,6 +2,7 @@ import errno
 import random
 
 import pytest
+from made_up import alter
 
 from colabguard.diagnosis import explain, give_up_advice, observations, rules, stacks
 from colabguard.probe.tracebacks import error_chain
@@ -185,7 +186,7 @@ def test_other_growth_stays_curable(make_run, samples):
 )
 def test_advice_on_giving_up(make_run, evidence, settings, words):
     run = make_run(**settings)
-    run.attempts[0].diagnosis = explain(evidence, run)
+    alter(run.attempts[0], diagnosis=explain(evidence, run))
     advice = " ".join(give_up_advice(run, evidence))
     assert all(word in advice for word in words), advice
 
@@ -223,13 +224,13 @@ def test_short_or_well_fitted_runs_get_no_note(make_run, samples, seconds):
 def test_advice_where_a_spawn_spent_the_limit_on_imports(make_run):
     run, evidence = make_run(peak_ram=GB, ram_limit=GB), failing("MemoryError")
     attempt = run.attempts[0]
-    attempt.start, attempt.base_ram, attempt.diagnosis = "spawn", int(0.8 * GB), explain(evidence, run)
+    alter(attempt, start="spawn", base_ram=int(0.8 * GB), diagnosis=explain(evidence, run))
     assert "800 MB" in give_up_advice(run, evidence)[0]
 
 
 def given_up(make_run, evidence, **settings):
     run = make_run(peak_ram=GB, ram_limit=GB, **settings)
-    run.attempts[0].diagnosis = explain(evidence, run)
+    alter(run.attempts[0], diagnosis=explain(evidence, run))
     return " ".join(give_up_advice(run, evidence) or run.attempts[0].diagnosis.advice)
 
 

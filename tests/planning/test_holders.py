@@ -1,6 +1,7 @@
 """Pools and pipeline buffers are blamed only for memory that they hold."""
 
 import pytest
+from made_up import alter
 
 from colabguard.planning import plan
 from colabguard.records import Cause, Diagnosis
@@ -19,10 +20,10 @@ def decide(*seen, curable=True, **options):
     attempts, remedies = [], ()
     for holders in seen:
         attempt = Attempt(len(attempts) + 1, peak_ram=GB, room=Room(GB, 0, 8), remedies=remedies)
-        attempt.diagnosis = Diagnosis(Cause.HOST_OOM, "ran out of RAM", curable=curable)
-        attempt.evidence = Evidence(verdict=Cause.HOST_OOM, holders=holders)
+        alter(attempt, diagnosis=Diagnosis(Cause.HOST_OOM, "ran out of RAM", curable=curable))
+        alter(attempt, evidence=Evidence(verdict=Cause.HOST_OOM, holders=holders))
         attempts.append(attempt)
-        attempt.decision = plan(attempts, Options(**options))
+        alter(attempt, decision=plan(attempts, Options(**options)))
         remedies = getattr(attempt.decision, "remedies", ())
     return attempt.decision
 

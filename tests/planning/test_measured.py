@@ -3,6 +3,7 @@
 from dataclasses import replace
 
 import pytest
+from made_up import alter
 
 from colabguard import diagnosis
 from colabguard.planning import memory, plan
@@ -43,7 +44,7 @@ def failed(held=15 * GB, **changes):
 
 
 def then(first, options=Options(), **fields):  # noqa: B008
-    first.decision = plan([first], options)
+    alter(first, decision=plan([first], options))
     return [first, replace(first, number=2, remedies=first.decision.remedies, decision=None, **fields)]
 
 
@@ -67,15 +68,15 @@ def test_a_step_that_does_not_explain_the_shortage_leaves_the_size_to_the_estima
 
 def test_a_measured_size_that_just_misses_is_lowered_a_little():
     attempts = then(failed())
-    attempts[1].step = replace(attempts[0].step, samples=52)
-    attempts[1].diagnosis = replace(attempts[0].diagnosis, requested=20 * MB)
+    alter(attempts[1], step=replace(attempts[0].step, samples=52))
+    alter(attempts[1], diagnosis=replace(attempts[0].diagnosis, requested=20 * MB))
     assert {remedy.new for remedy in plan(attempts, Options()).remedies} == {36}
 
 
 def test_a_fixed_part_that_cannot_fit_ends_the_run_with_figures():
     attempt = failed(weights=5 * GB, gradients=5 * GB, state=10 * GB, plain=each(MB))
     assert isinstance(plan([attempt], Options()), Stop)
-    attempt.memory = memory([attempt], Options())
+    alter(attempt, memory=memory([attempt], Options()))
     machine = Runtime("colab", "Colab T4", 2, 12 * GB, 11 * GB, GB, GB, GB, (Gpu("T4", 16 * GB),))
     advice = " ".join(diagnosis.give_up_advice(RunRecord(machine, GB, 7, attempts=[attempt]), attempt.evidence))
     assert "Adam keeps 10.0 GB" in advice and "nearly 15.0 GB" in advice and "20.3 GB is Colab L4" in advice

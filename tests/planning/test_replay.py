@@ -6,6 +6,7 @@ from dataclasses import replace
 from pathlib import Path
 
 import pytest
+from made_up import alter
 
 from colabguard import history
 from colabguard.planning import plan, worth_remembering
@@ -71,8 +72,8 @@ def test_only_an_error_about_sizes_turns_a_smaller_batch_into_a_split(misfit, ex
     run = stored("card")
     first, second = run.attempts
     first.knobs.append(CALL)
-    second.changes = [Change("batch_size", "", 256, 32, Fidelity.CHANGED, kind="batch")]
-    second.diagnosis = Diagnosis(Cause.USER_ERROR, "raised RuntimeError", misfit=misfit)
+    alter(second, changes=[Change("batch_size", "", 256, 32, Fidelity.CHANGED, kind="batch")])
+    alter(second, diagnosis=Diagnosis(Cause.USER_ERROR, "raised RuntimeError", misfit=misfit))
     assert getattr(plan(run.attempts, run.options), "remedies", None) == expected
 
 

@@ -6,7 +6,7 @@ import contextlib
 import functools
 import inspect
 import os
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -17,6 +17,7 @@ from colabguard.frameworks.keras import memory, sizes
 from colabguard.frameworks.keras.resuming import Resume
 from colabguard.probe import Gauge, Probe
 from colabguard.records import Knob, events
+from colabguard.system import faults
 
 
 @dataclass(eq=False)
@@ -67,7 +68,7 @@ class Hooks:
         if kwargs.get("_use_cached_eval_dataset") and self._fits:
             knobs = self._fits[-1].validation
         else:
-            with self._careful(f"the sizes of {name}()"):
+            with self._probe.careful(f"handle the sizes of {name}()"):
                 knobs = self._fit_sizes(name, bound.arguments, "x", "batch_size", "steps")
         active = self._probe.gauges[Gauge.ACTIVE]
         self._use(knobs)
@@ -87,7 +88,7 @@ class Hooks:
         if call.counts_epochs:  # the next call's checkpoints are named after them, so they go back to 0
             call.undo.callback(self._forget_epochs)
         self._measure(call)
-        with self._careful("the checkpoints of fit()"):
+        with self._probe.careful("handle the checkpoints of fit()"):
             call.resume = Resume.of(call.model, call.arguments, callbacks.callbacks, self._probe, call.undo)
         original(callbacks, *args, **kwargs)
         if call.resume:
@@ -121,7 +122,7 @@ class Hooks:
         original(callbacks, epoch, *args, **kwargs)
         self._count_epochs(callbacks, epoch + 1)
         if (call := self._running(callbacks)) and call.resume:
-            with self._careful("the checkpoints of fit()"):
+            with self._probe.careful("handle the checkpoints of fit()"):
                 call.resume.epoch_done(epoch + 1)
 
     def apply(self, original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
@@ -145,7 +146,7 @@ class Hooks:
         __tracebackhide__ = True
         arguments = bound.arguments
         call = Call(arguments["self"], dict(arguments))
-        with self._careful("the sizes of fit()"):
+        with self._probe.careful("handle the sizes of fit()"):
             call.training = self._fit_sizes("fit", arguments, "x", "batch_size", "steps_per_epoch")
             call.validation = self._fit_validation(arguments)
         self._use(call.training)
@@ -192,7 +193,7 @@ class Hooks:
         batch = next((self._probe.plan.limit(each) for each in call.training if each.kind == "batch"), 0)
         if batch and call.model.built and self._measured != (id(call.model), batch):
             self._measured = id(call.model), batch
-            with contextlib.suppress(Exception):  # without it the report only lacks a line
+            with contextlib.suppress(*faults.OF_VALUES):  # without it the report only lacks a line
                 step = memory.step(call.model, batch, in_kernel=os.getpid() == self._probe.plan.supervisor)
                 self._probe.tell(events.Measured(step))
 
@@ -210,14 +211,6 @@ class Hooks:
         if (call := self._running(callbacks)) and call.counts_epochs:
             self._probe.gauges[Gauge.LOOP_DONE] = done
             self._probe.gauges[Gauge.LOOP_LENGTH] = (callbacks.params or {}).get("epochs") or 0
-
-    @contextlib.contextmanager
-    def _careful(self, what: str) -> Iterator[None]:
-        """What does not fit this model or this version of Keras costs its feature, never the run."""
-        try:
-            yield
-        except Exception as error:
-            self._probe.note(f"ColabGuard cannot handle {what}: {error!r}"[:300])
 
 
 def _is_eager() -> bool:

@@ -11,6 +11,7 @@ import keras
 from keras.src.utils.dtype_utils import dtype_size
 
 from colabguard.records.memory import Line, Profile, Step
+from colabguard.system import faults
 
 _SIDE = 128  # of the variable that a copy of the optimizer is built for
 _IN_FLIGHT = 2  # gradients of the largest output: the one that a layer is given, and the one that it makes
@@ -22,7 +23,7 @@ def step(model: Any, batch: int, in_kernel: bool) -> Step:
     on_card = "gpu" in place or "cuda" in place
     optimizer, gradients, held = model.optimizer, _bytes(model.trainable_weights), in_kernel and not on_card
     state = None
-    with contextlib.suppress(Exception):  # the user's own kind, which cannot be copied
+    with contextlib.suppress(*faults.OF_VALUES):  # the user's own kind, which cannot be copied
         state = _bytes(optimizer.variables) * (not held) if optimizer.built else int(_share(optimizer) * gradients)
     graph = getattr(model, "_functional", None) or model  # a Sequential's
     inputs = getattr(graph, "_inputs", ())

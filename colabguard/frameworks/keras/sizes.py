@@ -11,6 +11,7 @@ import keras
 from colabguard.knobs import sinks
 from colabguard.probe import Probe
 from colabguard.records import Change, Fidelity, Kind, Knob, Origin, Phase, facts
+from colabguard.system import faults
 
 DEFAULT_BATCH = 32
 
@@ -119,5 +120,5 @@ def _set(data: Any, attribute: str, value: int, label: str, probe: Probe) -> boo
 def _length(data: Any) -> int | None:
     try:
         return data.num_batches
-    except Exception:
+    except faults.OF_VALUES:
         return None

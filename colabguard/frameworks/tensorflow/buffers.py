@@ -50,13 +50,11 @@ class Buffers:
         __tracebackhide__ = True
         probe, used = self._probe, dataset
         buffers: tuple[Buffer, ...] = ()
-        try:
+        with probe.careful("watch the buffers of a tf.data pipeline"):
             if any(type(stage).__name__ in (_SHUFFLE, _CACHE) for stage in stages.walk(dataset)):
                 if any(isinstance(each, ShorterShuffle | CacheOnDisk) for each in probe.plan.remedies):
                     used = self._stand_in(dataset, dict(self._found(dataset, by_user)), name())
                 buffers = tuple(self._in_force(used, by_user))
-        except Exception as error:
-            probe.note(f"ColabGuard cannot watch the buffers of {name()}: {error!r}"[:300])
         iterator = iterate(used)
         if used is not dataset:
             self._readers[iterator] = used

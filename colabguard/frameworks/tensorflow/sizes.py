@@ -88,7 +88,7 @@ def fit(dataset: Any, phase: Phase, probe: Probe, place: str | None = None) -> t
     # What suits evaluation must not shrink the batches of a later training on the same pipeline.
     in_place = phase != "eval" or sinks.phase_named(name) == "eval"
     knobs = []
-    try:
+    with probe.careful(f"lower the sizes of {name}"):
         for kind, value in stages.sizes(dataset).items():
             knob, new = sinks.arrive(Knob(kind, phase, value, f"{name}.{_WORDS[kind]}", place, Origin.SINK), probe)
             knobs.append(knob)
@@ -101,8 +101,6 @@ def fit(dataset: Any, phase: Phase, probe: Probe, place: str | None = None) -> t
                     probe.changed(knob.lowered(new))
             elif kind == "batch" and value < knob.value and _counts_new_batches(dataset):
                 probe.note(f"{name} takes or skips a number of batches, which now hold {value} samples each.")
-    except Exception as error:
-        probe.note(f"ColabGuard cannot lower the sizes of {name}: {error!r}"[:300])
     return dataset, tuple(knobs)
 
 

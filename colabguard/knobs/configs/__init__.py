@@ -45,7 +45,7 @@ def _knobs(document: Document, probe: Probe) -> Iterator[tuple[Setting, Knob]]:
         if len(keys) > 1 and phase_of(keys[-1]) and len(words(keys[-1])) == 1:
             keys = (*keys[:-2], keys[-1], keys[-2])  # batch_size: {train: 64, val: 128}
         if knob := knob_at(keys, setting.value, setting.name, "", Origin.CONFIG, probe):
-            yield setting, replace(knob, place=document.place(setting))
+            yield setting, replace(knob, place=document.place(setting), file=describe(document.path))
 
 
 def fit_document(document: Document, probe: Probe) -> bytes | None:

@@ -17,6 +17,7 @@ from colabguard.knobs.configs.formats import Setting
 from colabguard.knobs.fitting import is_copy
 from colabguard.probe import Probe
 from colabguard.records import Knob, events, facts
+from colabguard.records.replacements import Replacements
 from colabguard.system.places import is_users
 
 _BARREN = 50  # a folder with so many JSON files and no size in them is a dataset
@@ -26,7 +27,7 @@ _BARREN = 50  # a folder with so many JSON files and no size in them is a datase
 class _Ledger:
     copies: dict[tuple[str, int, int], str | None] = dataclasses.field(default_factory=dict)  # by file and version
     knobs: dict[Knob, str] = dataclasses.field(default_factory=dict)  # those read, and the file of each
-    written_as: dict[tuple[str, int], int] = dataclasses.field(default_factory=dict)  # by name and changed value
+    replaced: Replacements = dataclasses.field(default_factory=Replacements)  # by name and changed value
     was_read: dict[str, bool] = dataclasses.field(default_factory=dict)  # by file: before it was first written
     barren: Counter[str] = dataclasses.field(default_factory=Counter)
 
@@ -112,7 +113,7 @@ def _copy(document: Document, ledger: _Ledger, probe: Probe) -> str | None:
         olds = {each.name: each.value for each in document.settings}
         for each in changed.settings:
             if (each.name, each.value) not in values and each.name in olds:
-                ledger.written_as[each.name, each.value] = olds[each.name]
+                ledger.replaced.note((each.name, each.value), olds[each.name], each.value)
     return copy
 
 
@@ -123,7 +124,7 @@ def _as_written(setting: Setting, knob: Knob | None, path: str, ledger: _Ledger,
         return setting.value
     olds = (each.old for each in probe.plan.ceilings if knob and (each.kind, each.new) == (knob.kind, knob.value))
     earlier = [old for old in olds if facts.Wrote(path, setting.name, old) in known]
-    return max(earlier, default=ledger.written_as.get((setting.name, setting.value), setting.value))
+    return max(earlier, default=ledger.replaced.as_written((setting.name, setting.value), setting.value))
 
 
 def _retract(name: str, value: int, ledger: _Ledger, probe: Probe) -> None:

@@ -17,6 +17,7 @@ from colabguard.frameworks.torch.watching.labels import Label
 from colabguard.knobs.sinks import arrive
 from colabguard.probe import Probe
 from colabguard.records import Change, Fidelity, Kind, Knob, Origin, Phase, events, facts
+from colabguard.records.replacements import Replacements
 from colabguard.system import faults
 
 _ONLY_WITH_WORKERS = {
@@ -28,14 +29,12 @@ _ONLY_WITH_WORKERS = {
 
 
 @dataclasses.dataclass
-class Sink:
-    """What is known of one loader or batch sampler."""
+class Sink(Replacements):
+    """What is known of one loader or batch sampler. By kind, each knob as written and its value now."""
 
     name: str
     place: str
     phase: Phase
-    written: dict[Kind, Knob] = dataclasses.field(default_factory=dict)
-    left: dict[Kind, int] = dataclasses.field(default_factory=dict)  # the values that it had after fitting
 
 
 _sinks = WeakIdKeyDictionary()  # nothing is kept on the user's objects, which get copied and pickled

@@ -9,7 +9,7 @@ from typing import Any
 
 from torch.utils import data
 
-from colabguard.system import faults
+from colabguard.resume import signatures
 
 _SHUFFLING = (data.RandomSampler, data.SubsetRandomSampler, data.WeightedRandomSampler, data.DistributedSampler)
 
@@ -36,9 +36,7 @@ def shuffles(sampler: Any) -> bool:
 
 def length(sized: Any) -> int:
     """Its length, or 0 if it has none."""
-    with faults.tolerated("asking for a length"), contextlib.suppress(TypeError, NotImplementedError):
-        return len(sized)
-    return 0
+    return signatures.length(sized) or 0
 
 
 def resize(sampler: Any, new: int) -> bool:

@@ -1,1 +1,0 @@
-"""The import that the first release documented for adding a framework."""

@@ -1,3 +1,0 @@
-from colabguard.probe import Gauge
-
-__all__ = ["Gauge"]
