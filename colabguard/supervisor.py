@@ -10,7 +10,7 @@ from colabguard.launch import Launcher
 from colabguard.records.errors import GuardError, NoRetry
 from colabguard.records.plan import Decision, Plan, Retry
 from colabguard.records.run import Evidence, Job, RunRecord
-from colabguard.watch import watch
+from colabguard.watch import findings, watch
 
 
 def supervise(launcher: Launcher, run: RunRecord, first: Plan, view: View) -> None:
@@ -25,7 +25,7 @@ def supervise(launcher: Launcher, run: RunRecord, first: Plan, view: View) -> No
             launcher.files.put_back()
             run.attempts.pop()
             return run.note(*_decide(run, str(reason)).notes)
-        run.amend(evidence=evidence)
+        run.amend(evidence=findings.gather(evidence, run))
         run.amend(diagnosis=None if evidence.succeeded else diagnosis.explain(evidence, run))
         run.amend(memory=planning.memory(run.attempts, run.options))
         decision = _decide(run, None)

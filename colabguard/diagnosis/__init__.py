@@ -1,4 +1,7 @@
-"""From evidence to a cause and advice. The wording that decides a cause is data, in rules/."""
+"""From evidence to a cause and advice. The wording that decides a cause is data, in rules/.
+
+It is a function of the evidence and the run. What it needs from the disk, watch/findings.py has gathered.
+"""
 
 from colabguard.diagnosis.attempts import explain
 from colabguard.diagnosis.causes import diagnose, from_errors

@@ -4,13 +4,15 @@ from __future__ import annotations
 
 from dataclasses import replace
 
-from colabguard.diagnosis import building, causes, darknet, hangs, rules, setting, stacks, text, trend
+from colabguard.diagnosis import building, causes, hangs, rules, setting, stacks, text, trend
 from colabguard.diagnosis.matching import from_rule, recast
 from colabguard.diagnosis.own_fault import of_own_fault
 from colabguard.diagnosis.sizes_in_play import with_sizes_in_play
 from colabguard.diagnosis.tracebacks import Log
 from colabguard.records import Cause, Diagnosis, Stack, units
 from colabguard.records.run import Attempt, Evidence, RunRecord
+
+FROM_BAD_DATA = (Cause.NATIVE_CRASH, Cause.UNKNOWN, Cause.USER_ERROR, Cause.DIVERGED)  # how darknet fails on it
 
 _NEARLY_FULL = 0.9
 _GPU_FULL, _GPU_ROOMY = 0.97, 0.5
@@ -33,7 +35,7 @@ def explain(evidence: Evidence, run: RunRecord) -> Diagnosis:
         else:
             found = causes.from_log(Log.of(lines), evidence.exit_code or 1, cards)
         found = causes.with_divergence(_with_measurements(found, evidence, run), evidence.nan_since)
-        found = hangs.with_question(_with_darknet(found, evidence), evidence)
+        found = hangs.with_question(_with_bad_data(found, evidence), evidence)
         found = setting.added(found, evidence, run.runtime)
     found = with_sizes_in_play(_with_stacks(found, evidence, attempt), evidence, attempt)
     # A model that was seen to evaluate its loader's batch outweighs the stack: train_step() may validate too.
@@ -59,6 +61,9 @@ def _of_verdict(evidence: Evidence, run: RunRecord) -> Diagnosis:
     if evidence.verdict == Cause.UNDERSIZED:
         advice = "A larger batch that still fits is closer to the one that you asked for."
         return Diagnosis(Cause.UNDERSIZED, "left most of the memory unused", (advice,))
+    if evidence.cut_off:
+        advice = "To let it run to its end, send its output to a file."
+        return Diagnosis(Cause.INTERRUPTED, "stopped because the program that read its output has ended", (advice,))
     return Diagnosis(Cause.INTERRUPTED, "was interrupted", ("Run the cell again when you want it to go on.",))
 
 
@@ -107,14 +112,12 @@ def _gpu_share(run: RunRecord) -> float:
     return max((used / gpu.total for level in levels for used, gpu in level if gpu.total), default=0.0)
 
 
-def _with_darknet(found: Diagnosis, evidence: Evidence) -> Diagnosis:
-    if found.cause not in (Cause.NATIVE_CRASH, Cause.UNKNOWN, Cause.USER_ERROR, Cause.DIVERGED):
+def _with_bad_data(found: Diagnosis, evidence: Evidence) -> Diagnosis:
+    if found.cause not in FROM_BAD_DATA or not evidence.bad_data:
         return found
-    if problems := darknet.problems(evidence):
-        advice = ("Correct these files and run it again.",)
-        cause = Cause.USER_ERROR if found.cause == Cause.UNKNOWN else found.cause
-        return replace(found, cause=cause, evidence=(*problems, *found.evidence[:1]), advice=advice)
-    return found
+    cause = Cause.USER_ERROR if found.cause == Cause.UNKNOWN else found.cause
+    seen = (*evidence.bad_data, *found.evidence[:1])
+    return replace(found, cause=cause, evidence=seen, advice=("Correct these files and run it again.",))
 
 
 def _with_stacks(found: Diagnosis, evidence: Evidence, attempt: Attempt) -> Diagnosis:

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import linecache
 import re
 from collections.abc import Sequence
 from dataclasses import replace
@@ -63,8 +62,7 @@ def in_attempt(found: Diagnosis, attempt: Attempt, evidence: Evidence) -> list[s
         ]
     if built := in_frames(found, frames, loading and not found.in_worker):
         return [built + (f" `{evidence.growing[0]}` holds what was gathered." if loading and evidence.growing else "")]
-    files = dict.fromkeys(frame.file for frame in frames if stacks.is_users(frame))
-    samples = _large_samples("\n".join([typed, *("".join(linecache.getlines(file)) for file in files)]))
+    samples = _large_samples(f"{typed}\n{evidence.source}")
     # What grows within a batch that was lowered in vain is that batch's own work, and no dataset.
     if loading and evidence.growing and not (samples and attempt.changes):
         gathered = (
@@ -73,6 +71,12 @@ def in_attempt(found: Diagnosis, attempt: Attempt, evidence: Evidence) -> list[s
         )
         return [gathered, *samples]
     return samples
+
+
+def files(found: Diagnosis, evidence: Evidence) -> list[str]:
+    """The user's files on the stack of a memory failure. They may state how large a sample is."""
+    frames = _failing_frames(found, evidence) if found.cause.is_memory else ()
+    return list(dict.fromkeys(frame.file for frame in frames if stacks.is_users(frame)))
 
 
 def _rule(found: Diagnosis, frames: Sequence[Frame], before_training: bool) -> rules.Rule | None:

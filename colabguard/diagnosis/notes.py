@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Iterator
 from statistics import fmean
 
-from colabguard.diagnosis import darknet, trend
+from colabguard.diagnosis import trend
 from colabguard.records import units
 from colabguard.records.run import Attempt, Evidence, RunRecord, Sample
 
@@ -40,10 +40,9 @@ def _workers(run: RunRecord, attempt: Attempt) -> Iterator[str]:
 
 
 def _quiet_failure(attempt: Attempt, evidence: Evidence) -> Iterator[str]:
-    if not attempt.diagnosis and (complaint := darknet.unreadable(evidence)):
-        yield " ".join(
-            [f"darknet could not read a file, though its exit status was 0 ({complaint}).", *darknet.problems(evidence)]
-        )
+    if not attempt.diagnosis and evidence.unopened:
+        said = f"darknet could not read a file, though its exit status was 0 ({evidence.unopened})."
+        yield " ".join([said, *evidence.bad_data])
 
 
 def _leaks(attempt: Attempt, evidence: Evidence) -> Iterator[str]:

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import re
 from dataclasses import replace
-from importlib import metadata
 
 from colabguard.diagnosis import matching, rules
 from colabguard.records import Cause, Diagnosis
@@ -23,16 +22,15 @@ def added(found: Diagnosis, evidence: Evidence, runtime: Runtime) -> Diagnosis:
         found = replace(found, advice=(matching.worded(rule.on_gpu, card=runtime.gpus[0].name),))
     elif rule.on_gpu:
         found = replace(found, evidence=(*found.evidence, "This runtime has no GPU."))
-    frames = evidence.errors[0].frames[-1:] if evidence.errors else ()
-    named = [*_MODULE.findall(" ".join(found.evidence[:1])), *_LIBRARY.findall(" ".join(each.file for each in frames))]
-    packages = dict.fromkeys([*(rules.PACKAGES.get(name, name) for name in named), *rule.packages])
-    if versions := list(filter(None, map(_installed, packages))):
-        found = replace(found, evidence=(*found.evidence, f"Installed here: {', '.join(versions)}."))
+    if versions := ", ".join(map(" ".join, evidence.versions.items())):
+        found = replace(found, evidence=(*found.evidence, f"Installed here: {versions}."))
     return found
 
 
-def _installed(package: str) -> str | None:
-    try:
-        return f"{package} {metadata.version(package)}"
-    except metadata.PackageNotFoundError:
-        return None
+def packages(found: Diagnosis, evidence: Evidence) -> list[str]:
+    """The packages whose versions may explain a failure of the environment."""
+    if found.rule not in rules.BY_ID or found.cause != Cause.ENVIRONMENT:
+        return []
+    frames = evidence.errors[0].frames[-1:] if evidence.errors else ()
+    named = [*_MODULE.findall(" ".join(found.evidence[:1])), *_LIBRARY.findall(" ".join(each.file for each in frames))]
+    return [*(rules.PACKAGES.get(name, name) for name in named), *rules.BY_ID[found.rule].packages]

@@ -4,12 +4,10 @@ from __future__ import annotations
 
 import dataclasses
 import itertools
-import linecache
 import re
-from collections.abc import Iterable, Sequence
-from typing import Literal
+from collections.abc import Callable, Iterable, Sequence
 
-from colabguard.records import Frame, Phase, Stack
+from colabguard.records import Frame, Phase, Role, Stack
 from colabguard.sizing.names import phase_of
 from colabguard.system import places
 
@@ -22,10 +20,10 @@ _PHASE_FUNCTION = re.compile(r"_?(?:run_|do_)?([a-z]{3,10})(?:_(?:one_)?(step|ba
 _ESCAPED = re.compile(r"\\(?:x([0-9a-f]{2})|u([0-9a-f]{4})|U(000[0-9a-f]{5}))")
 
 
-def parse(text: str, pid: int, role: Literal["cell", "script", "worker"]) -> list[Stack]:
+def parse(text: str, pid: int, role: Role, with_text: Callable[[Frame], Frame]) -> list[Stack]:
     """Every thread of the last dump in the text, the one that crashed or else the main one first."""
     threads, crashed = _last_dump(text.splitlines())
-    stacks = [tuple(map(_with_text, reversed(_below_guard(frames)))) for _, frames in threads]
+    stacks = [tuple(map(with_text, reversed(_below_guard(frames)))) for _, frames in threads]
     if not stacks:
         return []
     # A requested dump marks whichever thread took the signal. The main thread is the oldest, and is written last.
@@ -122,8 +120,3 @@ def _last_dump(lines: Sequence[str]) -> tuple[list[tuple[str, list[Frame]]], boo
 
 def _unescaped(text: str) -> str:
     return _ESCAPED.sub(lambda match: chr(int(match[1] or match[2] or match[3], 16)), text)
-
-
-def _with_text(frame: Frame) -> Frame:
-    linecache.checkcache(frame.file)  # the user may have edited the script since an earlier run
-    return dataclasses.replace(frame, text=linecache.getline(frame.file, frame.line).strip()[:300])

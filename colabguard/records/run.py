@@ -144,6 +144,11 @@ class Evidence:
     gpu_held_before: tuple[int, ...] = ()  # per GPU, by anyone, when the attempt began
     placed: list[Placed] = field(default_factory=list, metadata=TRANSIENT)
     multinode: bool = False  # the job runs on several machines
+    cut_off: bool = False  # the command ended because the reader of its output had, as `head` does
+    source: str = field(default="", metadata=TRANSIENT)  # of the user's files on the failing stack
+    versions: dict[str, str] = field(default_factory=dict)  # of the packages that the failure concerns
+    unopened: str | None = field(default=None, metadata=TRANSIENT)  # darknet's complaint about a file
+    bad_data: tuple[str, ...] = field(default=(), metadata=TRANSIENT)  # what is wrong in darknet's files
 
     def blame(self, failed: CommandFailed) -> None:
         self.command, self.exit_code = failed.command, failed.returncode

@@ -14,6 +14,7 @@ from colabguard.records import Change, Error, Fidelity, Knob, Role, Stack, event
 from colabguard.records.run import Attempt, Job, Progress
 from colabguard.system.procfs import read
 from colabguard.system.terminals import Tail
+from colabguard.watch import findings
 from colabguard.watch.holders import Roster
 
 MOST_KNOBS = 200
@@ -63,7 +64,7 @@ class Reports:
         for pid, role in list(self.roles.items())[-100:]:
             text = read(self.folder / f"{pid}.stack")
             if text and (not only_crashed or b"Fatal Python error" in text):
-                found += stacks.parse(text.decode(errors="replace"), pid, role)
+                found += stacks.parse(text.decode(errors="replace"), pid, role, findings.with_text)
         return tuple(found)
 
     @property

@@ -10,6 +10,7 @@ from colabguard.records import Cause, Error, Frame, Knob, Origin, Stack
 from colabguard.records.holders import Buffer, Holders
 from colabguard.records.run import Evidence, Sample
 from colabguard.records.units import GB, MB
+from colabguard.watch.findings import gather
 
 LIBRARY = "/usr/lib/python3/dist-packages/torch/loader.py"
 WATCHDOG = Evidence(verdict=Cause.HOST_OOM, growing=("losses",))
@@ -314,5 +315,17 @@ def test_the_card_is_named(make_run):
 
 
 def test_the_installed_version_is_named(make_run):
-    found = explain(raised(lambda: pytest.removed_long_ago), make_run())
+    found = explain(gather(raised(lambda: pytest.removed_long_ago), make_run()), make_run())
     assert found.cause == "environment" and f"pytest {pytest.__version__}" in found.evidence[-1]
+
+
+def test_a_scripts_text_comes_from_the_evidence_and_not_from_the_disk(make_run, tmp_path):
+    script = tmp_path / "train.py"
+    script.write_text("max_length = 4096\nstep()\n")
+    error = Error(("OutOfMemoryError",), CUDA, (Frame(str(script), 2, "<module>", "step()"),))
+    run, evidence = make_run(gpu=True), Evidence(errors=(error,))
+    alter(run.attempts[0], diagnosis=explain(evidence, run))
+    assert "4096" not in " ".join(give_up_advice(run, evidence))
+    gather(evidence, run)
+    script.unlink()
+    assert "max_length is 4096" in " ".join(give_up_advice(run, evidence))

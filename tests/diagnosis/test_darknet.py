@@ -3,9 +3,11 @@ import subprocess
 
 import pytest
 
-from colabguard.diagnosis import darknet, explain, observations
+from colabguard.diagnosis import explain, observations
 from colabguard.records import Program
 from colabguard.records.run import Evidence
+from colabguard.watch import darknet
+from colabguard.watch.findings import gather
 
 ARGV = ("darknet", "detector", "train", "obj.data", "net.cfg")
 CONFIG = """[net]
@@ -43,17 +45,18 @@ def data(tmp_path, monkeypatch):
     return tmp_path
 
 
-def train(folder):
+def train(folder, run):
     command = ["sh", "-c", 'ulimit -c 0; exec "$@"', "sh", *ARGV]
     done = subprocess.run(command, stdout=subprocess.PIPE, stderr=subprocess.STDOUT, text=True, errors="replace")
-    return Evidence(log=done.stdout, exit_code=done.returncode, programs=(Program(ARGV, str(folder)),))
+    programs = (Program(ARGV, str(folder)),)
+    return gather(Evidence(not done.returncode, log=done.stdout, exit_code=done.returncode, programs=programs), run)
 
 
 @real
 def test_sound_data_trains_and_gets_no_complaint(data, make_run):
-    evidence = train(data)
+    evidence = train(data, make_run())
     assert (data / "net_final.weights").exists()
-    assert darknet.problems(evidence) == observations(make_run(), evidence) == []
+    assert darknet.problems(evidence) == () and observations(make_run(), evidence) == []
 
 
 @real
@@ -66,7 +69,7 @@ def test_sound_data_trains_and_gets_no_complaint(data, make_run):
 )
 def test_a_crash_points_at_the_file_and_line(data, make_run, file, text, problem):
     (data / file).write_text(text)
-    found = explain(train(data), make_run())
+    found = explain(train(data, make_run()), make_run())
     assert found.cause == ("user_error" if file == "net.cfg" else "native_crash")  # darknet itself checks the cfg
     assert found.evidence[0].startswith(problem)
 
@@ -83,7 +86,7 @@ def test_a_crash_points_at_the_file_and_line(data, make_run, file, text, problem
 )
 def test_an_unreadable_file_is_reported_whatever_the_status(data, make_run, file, content, problem):
     (data / file).write_bytes(content)
-    evidence, run = train(data), make_run()
+    evidence, run = train(data, make_run()), make_run()
     # By chance, darknet either exits with status 0 or crashes.
     said = explain(evidence, run).evidence if evidence.exit_code else observations(run, evidence)
     assert problem in " ".join(said)
@@ -106,5 +109,13 @@ def test_files_from_windows_found_through_the_command(data, monkeypatch, encodin
 def test_another_commands_failure_is_not_laid_at_darknets_door(data):
     (data / "labels/a.txt").write_text("9 0.5 0.5 0.2 0.2\n" * 100)
     programs = (Program(ARGV, str(data)),)
-    assert darknet.problems(Evidence(command="cp a b", programs=programs)) == []
+    assert darknet.problems(Evidence(command="cp a b", programs=programs)) == ()
     assert len(darknet.problems(Evidence(programs=programs))) == darknet.MAX_PROBLEMS + 1
+
+
+@pytest.mark.parametrize(("log", "checked"), [("Segmentation fault", True), ("CUDA Error: out of memory", False)])
+def test_the_data_is_read_beforehand_and_only_if_it_can_be_the_cause(data, make_run, log, checked):
+    (data / "labels/a.txt").write_text("9 0.5 0.5 0.2 0.2\n")
+    evidence = gather(Evidence(log=log, exit_code=1, programs=(Program(ARGV, str(data)),)), make_run())
+    (data / "labels/a.txt").unlink()
+    assert bool(evidence.bad_data) == ("class 9" in explain(evidence, make_run()).evidence[0]) == checked

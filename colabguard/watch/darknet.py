@@ -21,13 +21,11 @@ _MAX_BYTES = 64_000_000
 Section = dict[str, tuple[str, int]]  # each key's value and line; the key "" has the section's name
 
 
-def problems(evidence: Evidence) -> list[str]:
+def problems(evidence: Evidence) -> tuple[str, ...]:
     """What is wrong with the data of the last darknet command, each with its file and line."""
     program = _program(evidence)
-    if not program:
-        return []
-    found = list(islice(_check(program, bool(unreadable(evidence))), MAX_PROBLEMS + 1))
-    return found if len(found) <= MAX_PROBLEMS else [*found[:MAX_PROBLEMS], "There are more problems than these."]
+    found = tuple(islice(_check(program, bool(unreadable(evidence))), MAX_PROBLEMS + 1)) if program else ()
+    return found if len(found) <= MAX_PROBLEMS else (*found[:MAX_PROBLEMS], "There are more problems than these.")
 
 
 def unreadable(evidence: Evidence) -> str | None:
@@ -52,12 +50,12 @@ def _program(evidence: Evidence) -> Program | None:
         words = list(lexer)
     except ValueError:
         return None
-    cwd = os.getcwd()
+    cwd = "."
     for index, word in enumerate(words):
         if index and words[index - 1] == "cd":
             cwd = os.path.join(cwd, os.path.expanduser(word))
         elif _is_darknet(word):
-            return Program(tuple(words[index:]), cwd)
+            return Program(tuple(words[index:]), os.path.abspath(cwd))
     return None
 
 
