@@ -31,12 +31,17 @@ def read(path: str, probe: Probe) -> Document | None:
             probe.note(f"{describe(path)} is over {LARGEST // 10**6} MB, so it was not searched for sizes.")
         return None
     document = load(path, probe.plan.batch_name)
+    if document and document.unreadable:
+        probe.note(f"{describe(path)} was not searched for sizes, because {document.unreadable}.")
     return document if document and not is_copy(path, probe) else None
 
 
 def knobs_in(document: Document, probe: Probe) -> list[tuple[Setting, Knob]]:
+    """The file's sizes. One that evaluation takes from training by an alias is none, since both would change."""
     found = list(itertools.islice(_knobs(document, probe), _MOST_KNOBS + 1))
-    return found if len(found) <= _MOST_KNOBS else []
+    trained = {setting.start for setting, knob in found if knob.phase != "eval"}
+    own = [(setting, knob) for setting, knob in found if knob.phase != "eval" or setting.start not in trained]
+    return own if len(found) <= _MOST_KNOBS else []
 
 
 def _knobs(document: Document, probe: Probe) -> Iterator[tuple[Setting, Knob]]:

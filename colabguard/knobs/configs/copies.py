@@ -11,7 +11,7 @@ _NEIGHBOURS = 1000  # a folder with more is a dataset
 
 
 def write_copy(path: str, data: bytes, folder: str, *, neighbours: bool) -> str:
-    """The copy keeps the name. With `neighbours`, links beside and above it make relative includes work."""
+    """Write a copy of the same name and return its path. With `neighbours`, links make relative includes work."""
     root = os.path.join(folder, "copies", os.urandom(6).hex())
     copy = root + path
     os.makedirs(os.path.dirname(copy))

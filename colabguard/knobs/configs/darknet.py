@@ -1,4 +1,4 @@
-"""Darknet holds `batch / subdivisions` images at once and steps after `batch`, so only `subdivisions` changes."""
+"""Fits darknet's .cfg by raising `subdivisions`: it holds `batch / subdivisions` images, and steps after `batch`."""
 
 from __future__ import annotations
 

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-import codecs
+import contextlib
 import os
 import re
 import stat
@@ -10,7 +10,7 @@ from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 
 from colabguard.knobs.configs import formats
-from colabguard.knobs.configs.formats import Setting
+from colabguard.knobs.configs.formats import Setting, Unreadable
 from colabguard.sizing.names import mentions_size
 from colabguard.system.places import describe
 
@@ -21,15 +21,15 @@ _BRACES = (".json", ".jsonc", ".json5", ".jsonnet", ".pbtxt", ".prototxt", ".tex
 _SECTIONS = (".toml", ".ini", ".gin")
 _ANY = (".cfg", ".conf", ".config")  # only the content tells
 SUFFIXES = (*_YAML, *_BRACES, *_SECTIONS, *_ANY, ".py")
-_MARKS = {codecs.BOM_UTF8: "utf-8", codecs.BOM_UTF16_LE: "utf-16-le", codecs.BOM_UTF16_BE: "utf-16-be"}
 
 
 @dataclass(frozen=True)
 class Document:
     path: str
-    mark: bytes
+    data: bytes
     text: str
     settings: tuple[Setting, ...]
+    unreadable: str = ""  # why it has no settings; it completes "because"
 
     def place(self, setting: Setting) -> str:
         return describe(self.path, len(re.findall(r"\r\n|\r|\n", self.text[: setting.start])) + 1)
@@ -38,11 +38,12 @@ class Document:
         text = self.text
         for (start, end), new in sorted(edits.items(), reverse=True):
             text = text[:start] + new + text[end:]
-        return self.mark + text.encode(_MARKS.get(self.mark, "utf-8"), "surrogateescape")
+        old, edited = (each.encode("utf-8", "surrogateescape") for each in (self.text, text))
+        return self.data.removesuffix(old) + edited  # after its byte order mark, if it has one
 
 
 def is_config(path: str, *, given: bool = False) -> bool:
-    """Most text files are data, so one counts only if its path says so or a program is `given` it."""
+    """Whether the path names a config. A text file counts only if its name says so or a program is `given` it."""
     path = path.lower()
     return path.endswith(SUFFIXES) or (path.endswith(".txt") and (given or is_named_as_config(path, folders=2)))
 
@@ -54,7 +55,7 @@ def is_named_as_config(path: str, folders: int = 0) -> bool:
 
 
 def size_of(path: str) -> int | None:
-    """None for anything but a plain file: reading a pipe would take the data from its reader."""
+    """The size of a plain file, or None for anything else: reading a pipe would take the data from its reader."""
     try:
         status = os.stat(path)
     except (OSError, ValueError):
@@ -78,19 +79,22 @@ def contents(path: str) -> bytes | None:
 
 
 def load(path: str, batch_name: str | None = None) -> Document | None:
-    """None for a file that cannot be read or names no size."""
+    """The file with its settings, or None if it cannot be read or names no size."""
     data = contents(path) or b""
-    mark = next((mark for mark in _MARKS if data.startswith(mark)), b"")
+    text = data.decode("utf-8-sig", "surrogateescape")
+    if not mentions_size(text.replace("\0", ""), batch_name):
+        return None
     try:
-        text = data[len(mark) :].decode(_MARKS.get(mark, "utf-8"), "surrogateescape")
-        if not mentions_size(text, batch_name):
-            return None
-        return Document(path, mark, text, tuple(_scan(path.lower(), text, batch_name)))
+        return Document(path, data, text, tuple(_scan(path.lower(), text, batch_name)))
+    except Unreadable as reason:
+        return Document(path, data, text, (), str(reason))
     except (UnicodeError, RecursionError):
         return None
 
 
 def _scan(path: str, text: str, batch_name: str | None) -> Iterable[Setting]:
+    if "\0" in text:
+        raise Unreadable("it is not UTF-8 text (PowerShell's > writes UTF-16). Save it as UTF-8")
     if path.endswith(".py"):
         return formats.python(text, batch_name)
     if path.endswith(".txt"):
@@ -98,7 +102,8 @@ def _scan(path: str, text: str, batch_name: str | None) -> Iterable[Setting]:
     if path.endswith(_ANY) and not re.search(r"(?:^|[\r\n])[ \t]*\[[^\]\r\n]+\][ \t]*[\r\n#;]", text):
         if re.search(r"(?:^|[\r\n])[ \t]*(?:\w+[ \t]*:?[ \t]*)?\{", text):
             return formats.braces(text)
-        return list(formats.yaml(text)) or formats.sections(text)
+        with contextlib.suppress(Unreadable):
+            return list(formats.yaml(text)) or formats.sections(text)
     if path.endswith(_YAML):
         return formats.yaml(text)
     return formats.braces(text) if path.endswith(_BRACES) else formats.sections(text)

@@ -1,14 +1,17 @@
 """Find the whole numbers of a config file and the keys that lead to them, with their exact positions.
 
-These are scanners, not parsers: a parser forgets positions, and writing its result back would lose the comments.
+Writing a parser's result back would lose the comments, so only the digits are replaced. The parsers of YAML and Python
+give positions. Those of the other formats do not, so these are scanned.
 """
 
 from __future__ import annotations
 
 import ast
+import itertools
 import re
 from collections.abc import Iterator
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
+from typing import Any
 
 from colabguard.knobs.sites import find_sites
 from colabguard.knobs.source import parse
@@ -21,11 +24,15 @@ _TOKEN = re.compile(
     re.DOTALL,
 )
 _LINE = re.compile(r"[^\r\n]+")
-_YAML_KEY = re.compile(r"""(\s*(?:-\s+)*)("[^"]*"|'[^']*'|[^\s#{\["'][^#]*?)[ \t]*:(?:\s+|$)(?:[&!]\S+\s*)*""")
-_ALIAS = re.compile(r"\*(\S+)")
+_TEMPLATE = re.compile(r"\{\{.{0,300}?\}\}|\$\{[^{}\r\n]{0,300}\}")  # it stands for a value
+_BLANK = re.compile(r"\{%.{0,300}?%\}|\{#.{0,300}?#\}|\t")
 _SECTION = re.compile(r"\s*\[+([^\]]*)\]")
 _OPTION = re.compile(r"\s*([^\s#;=:][^=:]*)[=:]\s*")
 _COMMENT = re.compile(r"\s*(?:[#;].*)?")
+
+
+class Unreadable(Exception):
+    """A file cannot be searched. The message completes "because"."""
 
 
 @dataclass(frozen=True)
@@ -41,7 +48,7 @@ class Setting:
 
 
 def braces(text: str, start: int = 0, keys: Keys = (), *, one: bool = False) -> Iterator[Setting]:
-    """JSON, protobuf text, and the inline tables of YAML and TOML. `one` stops where the first table closes."""
+    """JSON, protobuf text, and the inline tables of TOML. `one` stops where the first table closes."""
     stack: list[tuple[str, Keys]] = []
     key = word = ""
     for match in _TOKEN.finditer(text, start):
@@ -65,31 +72,36 @@ def braces(text: str, start: int = 0, keys: Keys = (), *, one: bool = False) -> 
 
 
 def yaml(text: str) -> Iterator[Setting]:
-    if text.lstrip().startswith("{"):
-        yield from braces(text)
-        return
-    stack: list[tuple[int, str]] = []
-    anchors: dict[str, Setting] = {}
-    prose: int | None = None  # the indentation of the key whose value is a block of text
-    for line in _LINE.finditer(text):
-        if prose is not None and not line[0][: prose + 1].strip():
-            continue
-        prose = None
-        if not (match := _YAML_KEY.match(text, line.start(), line.end())):
-            continue
-        indent = len(match[1])
-        stack = [*(entry for entry in stack if entry[0] < indent), (indent, match[2].strip("\"'"))]
-        keys = tuple(key for _, key in stack)
-        if text.startswith("{", match.end()):
-            yield from braces(text, match.end(), keys, one=True)
-        if text.startswith(("|", ">", "{", '"', "'"), match.end()):
-            prose = indent
-        settings = list(_number(text, match.end(), line.end(), keys))
-        if settings and (anchor := re.search(r"&(\S+)\s*$", match[0])):
-            anchors[anchor[1]] = settings[0]
-        if (alias := _ALIAS.match(text, match.end(), line.end())) and alias[1] in anchors:
-            settings = [replace(anchors[alias[1]], keys=keys)]  # the digits to change are the anchor's
-        yield from settings
+    """YAML. The digits of an alias or a merged key are those of its anchor."""
+    try:
+        from yaml import BaseLoader, MarkedYAMLError, compose_all
+    except ImportError:
+        raise Unreadable("the Python that opened it has no PyYAML") from None
+    # What PyYAML would refuse is covered up, and every position stays.
+    plain = _BLANK.sub(lambda match: " " * len(match[0]), _TEMPLATE.sub(lambda match: "x" * len(match[0]), text))
+    nodes = (each for root in compose_all(BaseLoader.NON_PRINTABLE.sub("x", plain), BaseLoader) for each in _walk(root))
+    try:
+        for keys, node in itertools.islice(nodes, len(text) + 10_000):  # aliases can multiply without end
+            if keys and node.id == "scalar":
+                start = text.rfind(node.value, node.start_mark.index, node.end_mark.index)  # after any tag or anchor
+                yield from _number(text, start, start + len(node.value), keys) if start > 0 else ()
+    except MarkedYAMLError as error:
+        raise Unreadable(f"line {getattr(error.problem_mark, 'line', 0) + 1} is not valid YAML") from None
+
+
+def _walk(node: Any, keys: Keys = (), above: tuple[Any, ...] = (), taken: set[str] | None = None) -> Iterator[Any]:
+    """Every node of a YAML document with its keys. A mapping that is merged into another adds those not yet `taken`."""
+    yield keys, node
+    if node.id == "sequence" and node not in above:
+        for item in (each for each in node.value if each.id != "scalar"):
+            yield from _walk(item, keys, (*above, node), taken)
+    elif node.id == "mapping" and node not in above:
+        taken = set() if taken is None else taken
+        pairs = [(key.value, value) for key, value in node.value if key.id == "scalar" and key.value not in taken]
+        taken.update(key for key, _ in pairs if key != "<<")
+        for key, value in pairs:
+            path, known = (keys, taken) if key == "<<" else ((*keys, key), None)
+            yield from _walk(value, path, (*above, node), known)
 
 
 def sections(text: str) -> Iterator[Setting]:
