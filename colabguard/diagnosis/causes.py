@@ -15,6 +15,7 @@ from colabguard.records import Cause, Diagnosis, Error, Frame, Stack
 
 NO_FAILURE = Diagnosis(Cause.UNKNOWN, "shows no failure", rule="no-failure")
 
+_NOT_UTF8 = "The log is not all UTF-8 (PowerShell's > writes UTF-16), so letters may be misread. Save it as UTF-8."
 _CRASHES = {4: "SIGILL", 5: "SIGTRAP", 6: "SIGABRT", 7: "SIGBUS", 8: "SIGFPE", 11: "SIGSEGV"}  # Linux's numbers
 _KILLED = re.compile(r"(?:^|[\])%] ?|\d {1,12})Killed(?:$| {2}|: 9| python)|\d killed {2}|\^C$")
 _CHILD_STATUS = re.compile(
@@ -43,6 +44,11 @@ def diagnose(log: str | bytes, exit_code: int | None = None) -> Diagnosis:
         raise TypeError(f"The exit code must be an integer or None, not {exit_code!r}.")
     if exit_code == 0:
         return NO_FAILURE
+    if not isinstance(log, str):
+        log = text.decode(log[-text.TAIL :])
+        if re.search("[\0\ufffd]", log[3:]):  # its first character may have been cut
+            found = diagnose(log, exit_code)
+            return replace(found, advice=(*found.advice, _NOT_UTF8))
     lines = text.lines(log)
     if exit_code is None and not any(lines):
         return Diagnosis(Cause.UNKNOWN, "left an empty log", ("Errors go to standard error. Capture it with 2>&1.",))

@@ -15,7 +15,7 @@ MAX_LINES = 5000
 MAX_LINE = 2000
 
 _ESCAPE = re.compile(r"\x1b(?:\[[0-?]{0,40}[ -/]?[@-~]|\][^\x07\x1b\n]{0,500}(?:\x07|\x1b\\)|[(][A-Z]|[=>78])")
-_CONTROL = re.compile(r"[\x00-\x07\x0b\x0c\x0e-\x1f\x7f\ufeff]")
+_CONTROL = re.compile(r"[\x01-\x07\x0b\x0c\x0e-\x1f\x7f\ufeff]")
 _BREAK = re.compile(r"[\r\x08]+\n?|[\n\x85\u2028]")
 # What torchrun, Ray and CI services put before every line.
 _PREFIX = re.compile(r"\[(?:rank|default)\d{1,5}\]: ?|\(\w{1,40} pid=\d{1,9}\) |\d{4}-\d\d-\d\dT[\d:.]{8,20}Z ")
@@ -29,18 +29,18 @@ def tail(file: BinaryIO) -> bytes:
 
 
 def decode(data: bytes) -> str:
-    return data.decode("utf-8-sig", "ignore").replace("\0", "")
+    return data.decode("utf-8-sig", "replace")
 
 
 def split(text: str) -> list[str]:
-    """Lines without colour. Each redraw of a progress bar counts as a line, so nothing is drawn over."""
-    text = _CONTROL.sub("", _ESCAPE.sub("", text))
+    """Lines without colour or control characters. Each redraw of a progress bar counts as a line."""
+    text = _CONTROL.sub("", _ESCAPE.sub("", text.replace("\0", "")))
     return [_plain(line) for line in _BREAK.split(text)[-MAX_LINES:]]
 
 
-def lines(log: str | bytes) -> list[str]:
-    """The last lines of a log."""
-    found = pasted.restore(split((log[-TAIL:] if isinstance(log, str) else decode(bytes(log[-TAIL:]))).rstrip()))
+def lines(log: str) -> list[str]:
+    """The last lines of a log. It may have been cut within a character."""
+    found = pasted.restore(split(log[-TAIL:].lstrip("\ufffd").rstrip()))
     while found and not found[-1]:  # a last line may hold only a colour code
         found.pop()
     return found

@@ -24,7 +24,10 @@ Section = dict[str, tuple[str, int]]  # each key's value and line; the key "" ha
 def problems(evidence: Evidence) -> tuple[str, ...]:
     """What is wrong with the data of the last darknet command, each with its file and line."""
     program = _program(evidence)
-    found = tuple(islice(_check(program, bool(unreadable(evidence))), MAX_PROBLEMS + 1)) if program else ()
+    try:
+        found = tuple(islice(_check(program, bool(unreadable(evidence))), MAX_PROBLEMS + 1)) if program else ()
+    except UnicodeError as error:
+        return (f"{error} is not UTF-8 text (PowerShell's > writes UTF-16), so darknet cannot read it.",)
     return found if len(found) <= MAX_PROBLEMS else (*found[:MAX_PROBLEMS], "There are more problems than these.")
 
 
@@ -98,7 +101,7 @@ def _filters(cfg: str, sections: list[Section]) -> Iterator[str]:
 def _encoding(root: Path, listing: str) -> Iterator[str]:
     """Some builds of darknet take these marks for part of a path, so they matter only if a file could not be read."""
     start = _read(root / listing)[:4096]
-    if start.startswith((codecs.BOM_UTF8, codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)):
+    if start.startswith(codecs.BOM_UTF8):
         yield f"{listing}, line 1: the file begins with a byte order mark. Save it as plain UTF-8."
     if b"\r\n" in start:
         yield f"{listing}, line 1: its lines end in CRLF, which darknet may take for part of a path. Save it with LF."
@@ -169,7 +172,9 @@ def _integer(section: Section, key: str, default: int) -> int:
 
 
 def _lines(path: Path) -> list[str]:
-    return [line.strip() for line in text.decode(_read(path)).split("\n")]
+    if b"\0" in (data := _read(path)):
+        raise UnicodeError(path)
+    return [line.strip() for line in text.decode(data).split("\n")]
 
 
 def _read(path: Path) -> bytes:

@@ -103,7 +103,10 @@ def test_files_from_windows_found_through_the_command(data, monkeypatch, encodin
         file.write_bytes(file.read_text().replace("\n", "\r\n").encode(encoding))
     monkeypatch.chdir(data.parent)
     (found,) = darknet.problems(Evidence(command=f"cd '{data.name}' && ./{' '.join(ARGV)} | tee log"))
-    assert found.startswith("labels/a.txt, line 2") and problem in found
+    if encoding == "utf-16":
+        assert "net.cfg is not UTF-8" in found
+    else:
+        assert found.startswith("labels/a.txt, line 2") and problem in found
 
 
 def test_another_commands_failure_is_not_laid_at_darknets_door(data):

@@ -47,6 +47,20 @@ def test_the_form_of_a_log_changes_nothing(disguise):
         assert (found.cause, found.where, found.requested) == (plain.cause, plain.where, plain.requested), name
 
 
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "cp1252", "utf-16", "utf-16-le"])
+def test_no_letter_is_lost_in_silence(encoding):
+    said = "NameError: name 'größe' is not defined\r\n"
+    found, plain = diagnose(said.encode(encoding)), diagnose(said)
+    if "8" in encoding:
+        assert found == plain and "größe" in found.evidence[0]
+    else:
+        assert found.rule == plain.rule and "gr\ufffd\ufffde" in found.evidence[0] and "UTF-8" in found.advice[-1]
+
+
+def test_a_log_that_was_cut_within_a_character_is_still_utf8():
+    assert diagnose("🚀\nKilled".encode()[1:]) == diagnose("Killed")
+
+
 @pytest.mark.parametrize(
     ("name", "sizes"),
     [
