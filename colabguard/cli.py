@@ -3,10 +3,13 @@
 from __future__ import annotations
 
 import argparse
+import contextlib
 import dataclasses
+import io
 import json
+import os
 import sys
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 
 import colabguard
 from colabguard.records import options
@@ -28,11 +31,30 @@ def main(argv: Sequence[str] | None = None) -> int:
         command.add_argument("--json", action="store_true", help="print JSON, as the last line of standard output")
         command.set_defaults(action=action, fail=command.error)
 
-    arguments = parser.parse_args(argv)
     try:
-        return int(arguments.action(arguments))
+        with _any_reader():
+            arguments = parser.parse_args(argv)
+            return int(arguments.action(arguments))
     except KeyboardInterrupt:
         return 130
+    return 0
+
+
+@contextlib.contextmanager
+def _any_reader() -> Iterator[None]:
+    """Write for a reader that may know only ASCII, or may leave early as `head` does. Neither is a failure."""
+    streams = [each for each in (sys.stdout, sys.stderr) if isinstance(each, io.TextIOWrapper)]
+    for stream in streams:
+        stream.reconfigure(errors="backslashreplace")
+    try:
+        with contextlib.suppress(BrokenPipeError):
+            yield
+    finally:
+        for stream in streams:
+            try:
+                stream.flush()
+            except BrokenPipeError:  # Python would try again as it exits, and fail
+                os.dup2(os.open(os.devnull, os.O_WRONLY), stream.fileno())
 
 
 def _run(arguments: argparse.Namespace) -> int:
@@ -52,10 +74,13 @@ def _run(arguments: argparse.Namespace) -> int:
     except GuardError as error:
         print(f"colabguard: {error}", file=sys.stderr)
         return 1
-    code = (run.attempts[-1].evidence.exit_code or 0) if run.attempts else 0
     if arguments.json:
-        print(f"\n{json.dumps(run.to_dict())}")  # the command's last line may not be ended
-    if run.attempts and run.attempts[-1].cause == "timed_out":
+        with contextlib.suppress(BrokenPipeError):  # the status is still the command's
+            print(f"\n{json.dumps(run.to_dict())}")  # the command's last line may not be ended
+    if not run.attempts or run.attempts[-1].evidence.cut_off:
+        return 0
+    code = run.attempts[-1].evidence.exit_code or 0
+    if run.attempts[-1].cause == "timed_out":
         return 124  # as timeout(1) does
     return 128 - code if code < 0 else code or int(run.status == "failed")
 

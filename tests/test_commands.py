@@ -3,6 +3,7 @@
 import importlib.util
 import json
 import os
+import shlex
 import shutil
 import subprocess
 import sys
@@ -299,13 +300,48 @@ def test_the_command_line_passes_bytes_through_whatever_its_own_encoding():
     assert (result.returncode, result.stdout) == (0, data)
 
 
-@pytest.mark.parametrize(("endless", "status"), [("yes 1", b"141"), ("PYTHON -c 'while 1: print(1)'", b"1")])
-def test_the_command_line_ends_when_its_reader_does(endless, status):
-    assert piped(f"RUN {endless} | head -1; echo ${{PIPESTATUS[0]}}").stdout.split() == [b"1", status]
+@pytest.mark.parametrize("merged", ["", "2>&1"])
+@pytest.mark.parametrize("endless", ["yes 1", "sh -c 'yes 1; exit $?'", "PYTHON -c 'while 1: print(1)'"])
+def test_the_command_line_ends_when_its_reader_does(endless, merged):
+    result = piped(f"RUN {endless} {merged} | head -1; echo ${{PIPESTATUS[0]}}")
+    assert result.stdout.split() == [b"1", b"0"] and b"Failed" not in result.stderr
 
 
 def test_the_command_line_says_when_its_reader_has_gone():
     assert b"read its output has ended" in piped("RUN yes | head -1").stderr
+
+
+def test_a_full_disk_is_no_reader_that_has_gone():
+    result = piped("RUN yes > /dev/full")
+    assert result.returncode == 141 and b"No space left" in result.stderr
+
+
+@pytest.mark.parametrize("unbuffered", ["", "1"])
+@pytest.mark.parametrize(
+    ("line", "status"),
+    [
+        ("diagnose", 0),
+        ("runtime", 0),
+        ("--help", 0),
+        ("run --dry-run -- true", 0),
+        ("run --json -- true", 0),
+        ("run --json -- false", 1),
+        ("run -- sh -c 'echo a; exit 7'", 7),
+    ],
+)
+def test_a_reader_that_has_gone_changes_no_status(line, status, unbuffered):
+    reading, writing = os.pipe()
+    os.close(reading)
+    command = [sys.executable, "-m", "colabguard", *shlex.split(line)]
+    environment = {**os.environ, "PYTHONUNBUFFERED": unbuffered}
+    with open(writing, "wb") as gone:
+        assert subprocess.run(command, input=b"", stdout=gone, stderr=gone, env=environment).returncode == status
+
+
+def test_diagnose_in_an_ascii_locale():
+    line = "echo 'KeyError: größe' | PYTHON -m colabguard diagnose"
+    result = piped(line, LC_ALL="C", PYTHONUTF8="0", PYTHONCOERCECLOCALE="0")
+    assert result.returncode == 0 and rb"gr\xf6\xdfe" in result.stdout
 
 
 @pytest.mark.parametrize("line", ["false || true; KILLED | cat", "KILLED; false || true", "true || echo; KILLED; echo"])

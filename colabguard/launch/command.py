@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import errno
 import functools
 import os
 import shlex
@@ -74,26 +75,27 @@ class CommandLauncher:
 class _Command(Foreground):
     def __init__(self, text: str, tree: Tree, folder: Path, view: View) -> None:
         super().__init__(tree, folder, Meter(), view)
-        self._text, self._hung_up = text, False
+        self._text = text
+        self._refusal: OSError | None = None  # of its output
 
     def wait(self, watchdog: Watchdog, heartbeat: Heartbeat) -> None:
         watchdog.started()
         self.serve(watchdog, heartbeat)
 
     def relay(self, descriptor: int, name: str, observe: Callable[[str], None]) -> None:
-        """As bytes, which need not be text."""
+        """Pass one of the command's outputs on as bytes, which need not be text."""
         stream = getattr(sys, name).buffer
 
         def copy(data: bytes) -> None:
             try:
                 stream.write(data)
                 stream.flush()
-            except OSError:  # its reader has gone, as `head` does, and the command must find that out
+            except OSError as error:  # its reader has gone or the disk is full, and the command must find that out
                 with open(os.devnull, "wb") as nowhere:
                     os.dup2(nowhere.fileno(), stream.fileno())
                 self.pump.forget(descriptor)
                 self.tree.hang_up(descriptor)
-                self._hung_up = True
+                self._refusal = error
 
         self.pump.relay(descriptor, observe, copy)
 
@@ -101,11 +103,19 @@ class _Command(Foreground):
         evidence = watchdog.evidence
         evidence.command, evidence.exit_code = self._text, self.tree.exit_code
         evidence.errors, evidence.shortage = watchdog.reports.errors, unnoticed_shortage(EventLog(self.folder))
-        if self._hung_up and evidence.exit_code == -signal.SIGPIPE:  # its last output is data, and no lead
-            evidence.log = "Broken pipe: the program that read its output has ended, as `head` does."
+        if self._refusal and not evidence.verdict and _met_broken_pipe(evidence):
+            evidence.log, evidence.errors = f"OSError: {self._refusal}", ()  # its last output is data, and no lead
+            evidence.cut_off = isinstance(self._refusal, BrokenPipeError)
         evidence.succeeded = not (evidence.exit_code or evidence.verdict or evidence.shortage)
         if evidence.succeeded:
             self.tree.release()
-        elif self.interrupted:
+        elif self.interrupted or evidence.cut_off:
             evidence.verdict = Cause.INTERRUPTED
         return evidence
+
+
+def _met_broken_pipe(evidence: Evidence) -> bool:
+    """Whether the command ended by SIGPIPE, by Python's failure to flush (120), or by a write's error."""
+    said = " ".join([evidence.log[-500:], *(error.message for error in evidence.errors[:1])])
+    by_status = evidence.exit_code in (-signal.SIGPIPE, 128 + signal.SIGPIPE, 120)
+    return by_status or (bool(evidence.exit_code) and os.strerror(errno.EPIPE) in said)
