@@ -250,8 +250,13 @@ def test_batchnorm_is_approximate_and_updates_its_statistics_once():
 
 @pytest.mark.parametrize(
     "noise",
-    [lambda h: F.dropout(h), lambda h: h * torch.randn_like(h), lambda h: h * random.random()],
-    ids=["dropout", "normal", "python"],
+    [
+        lambda h: F.dropout(h),
+        lambda h: h * torch.randn_like(h),
+        lambda h: h * random.random(),
+        lambda h: h * np.random.rand(),
+    ],
+    ids=["dropout", "normal", "python", "numpy"],
 )
 def test_noise_is_approximate_and_the_gradient_is_that_of_the_noise_drawn(noise):
     model = Net(lambda self, x: self.b(noise(self.a(x)).tanh()))
@@ -259,6 +264,7 @@ def test_noise_is_approximate_and_the_gradient_is_that_of_the_noise_drawn(noise)
     for net in (model, twin):
         torch.manual_seed(1)
         random.seed(1)
+        np.random.seed(1)
         with attempt(SPLIT) as said:
             (net(x) if net is model else torch.cat([net(part) for part in x.split(6)])).square().sum().backward()
         draws.append((torch.rand(1), random.random(), said))
@@ -440,6 +446,22 @@ def test_recomputing_repeats_no_side_effect(effect, _, times, capsys, caplog):
     assert eval(times, names) == 2 and seen.events(events.Spent)
 
 
+@pytest.mark.parametrize(
+    ("effect", "fidelity"),
+    [
+        ("global count; count = len(x)", "changed"),
+        ("x = x * self.bias; x.register_hook(norms.append)", "changed"),
+        ("global count; count = 1", "equivalent"),
+        ("history.setdefault(x.shape[1], torch.ones(4))", "equivalent"),
+    ],
+    ids=["a size", "a gradient", "a flag", "a cache"],
+)
+def test_what_forward_notes_outside_counts_only_if_it_would_differ(effect, fidelity):
+    with attempt(SPLIT) as seen:
+        train(notebook(effect)["Block"](4, 4), rows()[:1], coupled)
+    assert_split(seen, fidelity)
+
+
 def test_a_side_effect_that_the_checks_samples_miss_is_still_reported():
     model, x = notebook("norms.extend(x[x > 50].tolist())")["Block"](4, 4), torch.randn(20, 4)
     x[10, 1] = 99
@@ -522,6 +544,17 @@ def test_a_model_inside_the_users_own_checkpoint_is_not_descended_to(reentrant):
         return checkpoint(net, x.clone().requires_grad_(), use_reentrant=reentrant)
 
     assert not compare(WithLoss(in_batch, run), rows()[:2], lambda model, x: model(x)).changes()
+
+
+def test_the_model_inside_distributed_data_parallel_is_split(monkeypatch):
+    monkeypatch.setenv("GLOO_SOCKET_IFNAME", "lo")
+    torch.distributed.init_process_group("gloo", store=torch.distributed.HashStore(), rank=0, world_size=1)
+    try:
+        with attempt(SPLIT) as seen:
+            train(nn.parallel.DistributedDataParallel(Net()), rows(), coupled)
+    finally:
+        torch.distributed.destroy_process_group()
+    assert seen.changes() == [("Net.forward", 20, 6, "equivalent")] and not seen.notes and not seen.facts
 
 
 def test_parts_and_recomputing_work_together():

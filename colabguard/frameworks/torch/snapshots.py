@@ -43,6 +43,7 @@ class Scope(enum.Enum):
     LAYER = enum.auto()  # a layer's own attributes, buffers and parameters
     HELD = enum.auto()  # inside the containers and records among those attributes
     OUTSIDE = enum.auto()  # reached through the user's code
+    RANDOM = enum.auto()  # the generators' states, wherever they are
 
 
 class _Slot(NamedTuple):
@@ -53,35 +54,19 @@ class _Slot(NamedTuple):
     write: Callable[[Any, Any], object]
 
 
-class Randomness:
-    """The random states. Checkpointing alone keeps only PyTorch's, and only on the devices of the arguments."""
-
-    def __init__(self, generators: list[tuple[Callable[[], Any], Callable[[Any], object]]]) -> None:
-        self.generators = generators  # how to get and to set each
-        self._states = [get() for get, _ in generators]
-
-    def restore(self) -> None:
-        for (_, put), state in zip(self.generators, self._states, strict=True):
-            put(state)
-
-    def has_moved(self) -> bool:
-        return not _same(self._states, Randomness(self.generators)._states)
-
-
 class Snapshot:
     def __init__(self, layers: Sequence[Module], given: Iterable[torch.Tensor] = (), thorough: bool = False) -> None:
         """`given` are the call's tensors. A thorough snapshot also copies the buffers and the small parameters."""
         parameters = [each for layer in layers for each in Module.parameters(layer)]
         self.devices = {each.device for each in (*parameters, *given)}
-        walk = _Walk(layers, thorough)
-        leaves = [each for each in parameters if each.is_leaf]
-        self._slots = [*walk.slots, _Slot("requires_grad", Scope.LAYER, leaves, _flags, _put_flags)]
-        self._take([*_global_generators(self.devices), *walk.generators])
+        learning = _Slot("requires_grad", Scope.LAYER, [each for each in parameters if each.is_leaf], _flag, _put_flag)
+        self._slots = [*_Walk(layers, thorough).slots, learning, *_global_generators(self.devices)]
+        self._states = [slot.read(slot.owner) for slot in self._slots]
 
     def retaken(self) -> Snapshot:
         """The same places, as they are now."""
         later = copy.copy(self)
-        later._take(self.random.generators)
+        later._states = [slot.read(slot.owner) for slot in self._slots]
         return later
 
     def changed(self, scopes: Collection[Scope], but: Collection[int] = ()) -> str | None:
@@ -94,22 +79,17 @@ class Snapshot:
                 return slot.name + next(differing)
         return None
 
-    def restore(self) -> None:
+    def restore(self, only: Scope | None = None) -> None:
         for slot, then in zip(self._slots, self._states, strict=True):
-            slot.write(slot.owner, then)
-        self.random.restore()
-
-    def _take(self, generators: list[Any]) -> None:
-        self._states = [slot.read(slot.owner) for slot in self._slots]
-        self.random = Randomness(generators)
+            if only is None or slot.scope is only:
+                slot.write(slot.owner, then)
 
 
 class _Walk:
-    """Finds the slots and the private random generators, nearest first."""
+    """Finds the slots, nearest first."""
 
     def __init__(self, layers: Sequence[Module], thorough: bool) -> None:
         self.slots: list[_Slot] = []
-        self.generators: list[Any] = []
         self._thorough, self._room = thorough, _ROOM[thorough]
         self._waiting = {scope: deque[tuple[str, Any]]() for scope in Scope}
         self._follow(Scope.LAYER, (("self", layer) for layer in layers))
@@ -142,7 +122,7 @@ class _Walk:
             if kind is FunctionType and places.is_users(value.__code__.co_filename):
                 self._function(value)
         elif generator := _generator(value):
-            self.generators.append(generator)
+            self.slots.append(generator)
         elif issubclass(kind, type):
             if places.is_users_class(value):
                 self._object(value.__name__, value, Scope.OUTSIDE)
@@ -208,29 +188,38 @@ def _global_names(code: CodeType) -> set[str]:
     return {each.argval for each in instructions if each.opname in ("LOAD_GLOBAL", "STORE_GLOBAL", "DELETE_GLOBAL")}
 
 
-def _global_generators(devices: set[torch.device]) -> Iterator[Any]:
-    yield random.getstate, random.setstate
-    yield torch.get_rng_state, torch.set_rng_state
-    if numpy := sys.modules.get("numpy.random"):
-        yield partial(numpy.get_state, legacy=False), numpy.set_state
+def _global_generators(devices: set[torch.device]) -> Iterator[_Slot]:
+    """PyTorch's own checkpoint keeps only its generators, and only on the devices of the arguments."""
+    numpy = sys.modules.get("numpy.random")
+    owners = [random.random.__self__, torch.default_generator, numpy and numpy.get_state.__self__]  # type: ignore[attr-defined]
+    yield from filter(None, map(_generator, owners))
     for device in devices:
-        if hasattr(backend := getattr(torch, device.type, None), "get_rng_state"):
-            yield partial(backend.get_rng_state, device), partial(backend.set_rng_state, device=device)  # type: ignore[union-attr]
+        backend: Any = getattr(torch, device.type, None)
+        if hasattr(backend, "get_rng_state"):
+            yield _Slot("", Scope.RANDOM, device, backend.get_rng_state, partial(_put_device_state, backend))
 
 
-def _generator(value: Any) -> Any:
-    """How to get and to set its state, if it is a random generator."""
-    kind, numpy = type(value), sys.modules.get("numpy.random")
+def _generator(value: Any) -> _Slot | None:
+    """The slot of its state, if it is a random generator."""
+    kind: Any = type(value)
+    numpy, slot = sys.modules.get("numpy.random"), partial(_Slot, "", Scope.RANDOM)
     if kind is random.Random:
-        return value.getstate, value.setstate
-    if kind is torch.Generator or (numpy and kind is numpy.RandomState):
-        return value.get_state, value.set_state
+        return slot(value, kind.getstate, kind.setstate)
+    if kind is torch.Generator:
+        return slot(value, kind.get_state, kind.set_state)
+    if numpy and kind is numpy.RandomState:
+        return slot(value, partial(kind.get_state, legacy=False), kind.set_state)
     if numpy and kind is numpy.Generator:
-        return partial(getattr, value.bit_generator, "state"), partial(setattr, value.bit_generator, "state")
+        state = type(value.bit_generator).state
+        return slot(value.bit_generator, state.__get__, state.__set__)
     return None
 
 
-# How each kind of slot is read and written. None writes where nothing has changed.
+def _put_device_state(backend: Any, device: torch.device, state: torch.Tensor) -> None:
+    backend.set_rng_state(state, device)
+
+
+# How each kind of slot is read and written.
 
 
 def _identical(a: Collection[Any], b: Collection[Any]) -> bool:
@@ -298,11 +287,11 @@ def _put_array(array: Any, then: Any) -> None:
         array[...] = then
 
 
-def _flags(parameters: list[Parameter]) -> list[bool]:
+def _flag(parameters: list[Parameter]) -> list[bool]:
     return [each.requires_grad for each in parameters]
 
 
-def _put_flags(parameters: list[Parameter], then: list[bool]) -> None:
+def _put_flag(parameters: list[Parameter], then: list[bool]) -> None:
     for parameter, learns in zip(parameters, then, strict=True):
         if parameter.requires_grad != learns:
             parameter.requires_grad_(learns)

@@ -46,7 +46,7 @@ class Parts:
         warm = self.start.retaken()  # the first part may fill caches
         results += map(self._part, others)
         name = warm.changed([Scope.HELD, Scope.OUTSIDE])
-        self.random, self.leak = self.start.random.has_moved(), name and f"changes {name}"
+        self.random, self.leak = self.start.changed([Scope.RANDOM]) is not None, name and f"changes {name}"
         try:
             result = joins.join(results, self.recipe.rules, groups)
         except (RuntimeError, TypeError, ValueError, IndexError) as error:

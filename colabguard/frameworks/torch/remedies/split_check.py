@@ -39,7 +39,7 @@ class Recipe:
     normalises: bool  # by the statistics of the batch
     running: list[Module]  # the layers that keep such statistics
     reduces: bool  # it returns a loss or the like, whose rule holds for this batch only
-    leak: str | None  # see SecondPass.leak; only a thorough check looks for one
+    leak: str | None = None  # see SecondPass.leak; only a thorough check looks for one
 
 
 @dataclass
@@ -58,23 +58,21 @@ class SplitCheck:
         self.deterministic = Deterministic()
         self.tensors = [*model.parameters(), *filter(torch.is_tensor, batch.leaves)]
         self.tolerance = 0.0
-        self.leak: str | None = None
 
     def run(self, thorough: bool) -> Recipe:
         """Return how to join the parts, or raise Unsplittable. A thorough check also tests state and gradients."""
         _check_layers(self.model)
         try:
-            before = Snapshot([self.model], self.tensors, thorough=True)
-            self.random = before.random
+            self.before = self._snapshot()
             # Libraries may write, as a compiler does to its cache.
-            with second_pass.unnoticed(before, places.is_users if thorough else None), self._precision():
+            with second_pass.unnoticed(self.before, places.is_users if thorough else None), self._precision():
                 # Not no_grad, under which a model may take another path; this keeps no activations either.
                 with torch.autograd.graph.saved_tensors_hooks(forget, forget):
                     if thorough:
                         self._check_state()
                     recipe = self._recipe()
-                if thorough and torch.is_grad_enabled() and sum(self.sizes) <= self.part:
-                    self._check_gradients(recipe.rules)
+                if thorough:
+                    recipe.leak = self._check_more(recipe.rules)
                 return recipe
         except second_pass.ReachesOut:
             raise Unsplittable("it opens or writes a file, which each part would do again") from None
@@ -110,7 +108,7 @@ class SplitCheck:
         leaves = [leaf.clone() if torch.is_tensor(leaf) else leaf for leaf in given]
         args, kwargs = self.batch.arguments(leaves)
         before = leaves_of((args, kwargs))
-        self.random.restore()
+        self.before.restore(Scope.RANDOM)
         self.deterministic.divisors = []
         with self.deterministic:
             result = self.forward(*args, **kwargs)
@@ -121,15 +119,26 @@ class SplitCheck:
             raise Unsplittable("it changes its arguments in place")
         return leaves_of(result, RESULTS)
 
+    def _snapshot(self) -> Snapshot:
+        return Snapshot([self.model], self.tensors, thorough=True)
+
     def _check_state(self) -> None:
-        """Refuse a model that each call changes. What a call does outside the model is only noted."""
+        """Refuse a model that each call changes."""
         self._call(list(range(self.sizes[0])))  # a first call may fill caches
-        with second_pass.unnoticed(Snapshot([self.model], self.tensors, thorough=True)) as second:
-            self._call(list(range(self.batch.size))[-self.sizes[0] :])
-            statistics = {id(buffer) for layer in self._running() for buffer in layer.buffers(recurse=False)}
-            if name := second.before.changed([Scope.LAYER, Scope.HELD], but=statistics):
-                raise Unsplittable(f"each call changes {name}")
-            self.leak = second.leak()
+        warm = self._snapshot()
+        self._call(list(range(self.batch.size))[-self.sizes[0] :])
+        statistics = {id(buffer) for layer in self._running() for buffer in layer.buffers(recurse=False)}
+        if name := warm.changed([Scope.LAYER, Scope.HELD], but=statistics):
+            raise Unsplittable(f"each call changes {name}")
+
+    def _check_more(self, rules: list[Rule]) -> str | None:
+        """Compare the gradients if a part has room, and return what the passes do outside the model."""
+        with second_pass.unnoticed(self._snapshot()) as second:  # any cache has met these sizes by now
+            if torch.is_grad_enabled() and sum(self.sizes) <= self.part:
+                self._check_gradients(rules)
+            with torch.autograd.graph.saved_tensors_hooks(forget, forget):
+                self._call(list(range(sum(self.sizes))))  # of another size than the last, in case it notes that
+            return second.leak()
 
     def _running(self) -> list[Module]:
         return [
@@ -163,11 +172,10 @@ class SplitCheck:
             rules.append(rule)
         return Recipe(
             rules,
-            self.deterministic.drops or self.random.has_moved(),
+            self.deterministic.drops or self.before.changed([Scope.RANDOM]) is not None,
             self.deterministic.normalises,
             self._running(),
             reduces,
-            self.leak,
         )
 
     def _reduction(self, index: int, outcome: Outcome) -> Rule:
