@@ -150,6 +150,16 @@ class Kernel:
     def write(self, name, text):
         (self.cwd / name).write_text(textwrap.dedent(text).lstrip("\n"))
 
+    @contextlib.contextmanager
+    def unforkable(self):
+        """Meanwhile an idle thread rules out a fork, as CUDA does on Colab, so that cells start warm."""
+        futures = "__import__('concurrent.futures').futures"
+        self.ok(f"{futures}._idle = {futures}.ThreadPoolExecutor(); {futures}._idle.submit(int).result();")
+        try:
+            yield
+        finally:
+            self.ok(f"{futures}._idle.shutdown()")
+
     def interrupt(self):
         self.manager.interrupt_kernel()
 

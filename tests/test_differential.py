@@ -11,6 +11,7 @@ A case is a line `### name [flags]`, its set-up, `# cell`, the cell, `# after` a
     needs=MODULE   besides what the file's first line names
 """
 
+import contextlib
 import importlib.util
 import json
 import os
@@ -24,7 +25,7 @@ from IPython.core.inputtransformer2 import TransformerManager
 from notebook_kernel import ANSI, Kernel
 
 HERE = Path(__file__).parent
-METHODS = ("fork", "spawn", "kernel")
+METHODS = ("fork", "warm", "spawn", "kernel")
 VARYING = re.compile(r"0x[0-9a-f]+|/\S*/work\d+|\S*ipykernel_\d+/\d+\.py:\d+|(?:CPU times|Wall time):.*")
 
 
@@ -107,7 +108,8 @@ def play(kernel, case, method):
     run = None
     if method:
         start = "auto" if method == "warm" else method
-        reply = kernel.guard(case.cell, f"--start {start} --no-dashboard", fails="fails" in case.flags)
+        with kernel.unforkable() if method == "warm" else contextlib.nullcontext():
+            reply = kernel.guard(case.cell, f"--start {start} --no-dashboard", fails="fails" in case.flags)
         run = kernel.last_run()
         run["said"] = reply.text
     else:
@@ -121,7 +123,7 @@ def play(kernel, case, method):
 
 def check_method(case, method, run):
     (attempt,) = run["attempts"]
-    word = case.flags.get("kernel") or (method == "spawn" and case.flags.get("kernel-from-spawn"))
+    word = case.flags.get("kernel") or (method in ("warm", "spawn") and case.flags.get("kernel-from-spawn"))
     if method == "kernel":
         assert attempt["start"] == "kernel" and not run["notes"]
     elif word:

@@ -71,12 +71,9 @@ CELLS = {
 
 @pytest.fixture(params=["fork", "warm", "kernel"])
 def way(request, kernel):
-    """The options for it. A running thread rules out a fork."""
-    if request.param == "warm":
-        kernel.ok("import concurrent.futures as f; f._idle = f.ThreadPoolExecutor(); f._idle.submit(int).result()")
-    yield "--start kernel" * (request.param == "kernel")
-    if request.param == "warm":
-        kernel.ok("__import__('concurrent.futures').futures._idle.shutdown()")
+    """The options for it."""
+    with kernel.unforkable() if request.param == "warm" else contextlib.nullcontext():
+        yield "--start kernel" * (request.param == "kernel")
 
 
 def rescued(kernel, before, cell, options="", after="pass", look=tree):
