@@ -34,7 +34,7 @@ class Saver:
         self._job, self.baseline, self._tracker, self._probe = job, baseline, tracker, probe
         self._namespace = baseline.home.namespace
         self._resident, self._on_gpu = statm().resident, _on_gpu()
-        self._store = store.Store(probe.plan.checkpoint_dir or "", probe.note)
+        self._store = store.Store.of_cell(probe.plan.checkpoint_dir or "", job.folder.parent, probe.note)
         self._store.current = job.resume
         # Only a lasting checkpoint may meet another kernel. The inputs must be seen before the cell changes them.
         self._identity = CellIdentity(baseline) if job.lasting else None

@@ -72,11 +72,11 @@ class Effects:
     """What the attempt has done since this object was made, that a retry had better not do again."""
 
     def __init__(self) -> None:
-        self._hazards, self._connections = self._counts()
+        self.hazards, self._connections = self._counts()
 
     def are_hazardous(self) -> bool:
         """A program has changed files, or a change cannot be taken back."""
-        return self._counts()[0] != self._hazards
+        return self._counts()[0] != self.hazards
 
     def left_the_machine(self) -> bool:
         """It may have downloaded or published something."""

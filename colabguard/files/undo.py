@@ -21,7 +21,7 @@ from colabguard.files.shelf import Shelf
 from colabguard.files.steps import Step
 from colabguard.records.errors import NoRetry
 from colabguard.records.run import RunRecord
-from colabguard.system import places
+from colabguard.system import interrupts, places
 
 Point = tuple[str, int]  # a checkpoint's name and serial number
 
@@ -40,6 +40,7 @@ class Undo:
         self._log = Log.create(str(scratch / log.FOLDER)) if run.options.retries else None
         self._told = steps.Told()
         self._most_sent: Counter[str] = Counter()
+        self._settled = False
         self._starting = 0  # the attempt for which these steps were taken
         self._done: list[tuple[Step, Entry]] = []
         self._to_return: set[str] = set()  # the files that it puts back where it goes on from a checkpoint
@@ -78,7 +79,8 @@ class Undo:
         if self._starting != attempt.number:
             self._starting, self._done, self._to_return = attempt.number, [], set()
         try:
-            self._undo(entries, start)
+            with interrupts.deferred():
+                self._undo(entries, start)
             self._tell(entries, start)
             self._log.keep_only(entries[:start])
             self._run.amend(taken_back=_summary([each for _, each in self._done if each.path not in self._to_return]))
@@ -93,6 +95,8 @@ class Undo:
                 steps.perform(self._done.pop()[0].inverse())
 
     def close(self) -> None:
+        if not self._settled:  # the run was cut off
+            self.settle(succeeded=False, keeps_variables=False)
         if self._log:
             self._log.counts[Count.OVER] = 1
             self._log.close()
@@ -101,6 +105,7 @@ class Undo:
         """Empty the shelf, or else name it. Without the last attempt's variables, its files are no more current than
         those that only an earlier attempt got as far as, so these return.
         """
+        self._settled = True
         if succeeded:
             return self._shelf.clear()
         for step in () if keeps_variables else self._shelved:

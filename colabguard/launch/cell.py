@@ -20,6 +20,7 @@ from colabguard.records import Cause, units
 from colabguard.records.errors import GuardError, interrupted
 from colabguard.records.remedies import OneProcess
 from colabguard.records.run import Activity, Job, RunRecord
+from colabguard.resume import store
 from colabguard.state.inputs import Home
 from colabguard.storage.checkpoint_folder import CheckpointFolder
 from colabguard.storage.scratch import Scratch
@@ -60,6 +61,7 @@ class CellLauncher:
         attempt = job.run.amend(changes=[], resumed=None, activity=Activity.STARTING)  # a launch may turn back
         if attempt.number > 1 and job.run.attempts[-2].cause == Cause.UNDERSIZED:
             self._checkpoints.clear()
+            store.remove(self._notebook.scratch.folder / store.FLOOR)
         if OneProcess() in attempt.remedies and job.run.options.start == "auto" and self._way.name != InKernel.name:
             why = "the GPU has no room for the cell beside a second process's own memory"
             self._move_to_kernel(job.run, choice.in_kernel(why))

@@ -7,7 +7,7 @@ import contextlib
 import io
 import pickle
 import socket
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager
 from dataclasses import dataclass
 from typing import Any
@@ -72,7 +72,7 @@ class Isolated(abc.ABC):
     def launch(self, job: Job) -> Iterator[Subject]:
         notebook, run = self.notebook, job.run
         attempt = run.amend(start=self.name)
-        found = Store(notebook.checkpoints, run.note).found()
+        found = self._store(run.note).found()
         for each in found if attempt.number == 1 else ():
             if why := contradiction(each.meta, job.plan(None)):
                 self._refused.add(each.meta["serial"])
@@ -104,7 +104,7 @@ class Isolated(abc.ABC):
         self._calls = calls
         process.evidence.gpu_held_by_kernel = self._held_on_gpu
         process.evidence.gpu_for_isolation = notebook.card.doubled
-        process.evidence.past_a_floor = any(each.meta.get("floor") for each in self._found())
+        process.evidence.past_a_floor = bool(notebook.card.doubled) and not notebook.files.is_harmless()
         if resume and attempt.resumed and attempt.remedies and not attempt.changes:
             # The size lies where only a fresh start meets it.
             self._refused.update(each.meta["serial"] for each in found)
@@ -116,7 +116,7 @@ class Isolated(abc.ABC):
             )
 
     def obstacle(self, run: RunRecord) -> str | None:
-        usable = (each for each in self._found() if each.meta["serial"] not in self._refused)
+        usable = (each for each in self._store().found() if each.meta["serial"] not in self._refused)
         return self.notebook.files.obstacle(point_of(next(usable, None)))
 
     def settle(self, run: RunRecord) -> BaseException | None:
@@ -140,15 +140,15 @@ class Isolated(abc.ABC):
             show_as(error, farewell.rendered)
         return error
 
-    def _found(self) -> list[Archive]:
-        return Store(self.notebook.checkpoints, lambda _: None).found()
+    def _store(self, note: Callable[[str], object] = lambda _: None) -> Store:
+        return Store.of_cell(self.notebook.checkpoints, self.notebook.scratch.folder, note)
 
     def _offer(self, saved: Saved) -> None:
         if self._saved is None or saved.progress >= self._saved.progress:
             self._saved = saved
 
     def _offer_restore(self, run: RunRecord) -> None:
-        for checkpoint in Store(self.notebook.checkpoints, lambda _: None).whole():
+        for checkpoint in self._store().whole():
             meta = checkpoint.meta
             if meta["serial"] not in self._refused or not run.options.checkpoint_dir:
                 where = describe(f"line {meta['line']}", meta["position"][1])

@@ -57,6 +57,7 @@ class Loops:
         self._random_now: settings.Values = {}
         self._next_look = 0.0
         self._since_statement, self._since_save = Effects(), Effects()
+        self._is_bound = self._since_save.hazards > 0  # to a floor, by this attempt or an earlier one
         setattr(builtins, _HOOK, self)
         probe.on_close(lambda: delattr(builtins, _HOOK))
 
@@ -100,12 +101,12 @@ class Loops:
         # A failure in evaluation should not repeat the training before it, which is worth a tenth of a second.
         is_due = self._pace.is_due(0.0, 0.1) if trained else self._pace.is_due(10.0)
         effects = self._since_statement
-        if (
-            (floor := effects.are_hazardous())
-            or is_due
-            or (effects.left_the_machine() and self._pace.is_affordable(0.1))
-        ):
-            self._save(sized=False, floor=floor)
+        self._is_bound |= (is_hazardous := effects.are_hazardous())
+        # A floor that only saves a download must not replace one that is needed.
+        if is_hazardous or (effects.left_the_machine() and not self._is_bound and self._pace.is_affordable(0.1)):
+            self._save(sized=False, floor=True)
+        if is_due:
+            self._save(sized=False)
         self._since_statement = Effects()
 
     def tick(self) -> bool:

@@ -1,8 +1,9 @@
 """The checkpoints of one cell, or of one call that trains, in two files that take turns.
 
 While one is being written the other is whole, and a checksum tells which. Reusing two names also keeps a Drive's
-bin from filling up. A third file is the floor: the checkpoint after the last statement that must not run again. It
-stays, since the later ones may be of no use with another size.
+bin from filling up. A cell has a third, its floor: the checkpoint after the last statement that must not run again. It
+stays, since the later ones may be of no use with another size. It lies in the run's own folder, since a new runtime
+lacks that statement's files.
 """
 
 from __future__ import annotations
@@ -20,6 +21,7 @@ from colabguard.state.adapters import Unmovable
 from colabguard.state.archive import Archive, Damaged, Piece
 from colabguard.system import interrupts
 
+FLOOR = "floor.checkpoint"
 WRITE_SPEED = 300e6  # bytes a second, for guessing what the first checkpoint will cost
 Write = Callable[[Path, dict[str, Any], set[Piece]], set[Piece]]  # (file, meta, what it holds) -> what it holds now
 
@@ -28,11 +30,17 @@ class Store:
     """`pattern` is the files' name, with {} for their letter. `note` is told of those that are passed over."""
 
     def __init__(self, folder: Path | str, note: Callable[[str], object], pattern: str = "{}.checkpoint") -> None:
-        self._paths = [Path(folder, pattern.format(letter)) for letter in "abc"]
+        self._paths = [Path(folder, pattern.format(letter)) for letter in "ab"]
         self._note = note
         self.current: Path | None = None  # the one that was last written or gone on from, and is kept longest
         self._serial: int | None = None
         self._present: dict[Path, set[Piece]] = {}
+
+    @classmethod
+    def of_cell(cls, folder: Path | str, scratch: Path | str, note: Callable[[str], object]) -> Store:
+        store = cls(folder, note)
+        store._paths.append(Path(scratch, FLOOR))
+        return store
 
     def found(self) -> list[Archive]:
         """Those whose index is whole, newest first."""
@@ -61,7 +69,7 @@ class Store:
         try:
             path.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
             with interrupts.deferred():
-                meta = {"format": released.FORMAT, "serial": self._serial, "floor": floor}
+                meta = {"format": released.FORMAT, "serial": self._serial}
                 self._present[path] = write(path, meta, self._present.pop(path, set()))
         except Unmovable:  # the caller knows whether that is worth a word
             raise

@@ -31,7 +31,7 @@ def fresh(tmp_path, work):
         recording = Recording(tmp_path)
         with contextlib.closing(recording.undo):
             yield recording
-        recording.undo.settle(succeeded=True, keeps_variables=True)
+            recording.undo.settle(succeeded=True, keeps_variables=True)
         shutil.rmtree(recording.scratch.folder)
 
     return start

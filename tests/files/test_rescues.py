@@ -375,3 +375,12 @@ def test_a_download_is_not_repeated(kernel):
     kernel.guard("urllib.request.urlretrieve(url + 'results.csv', 'copy.csv')[0]" + FAILS)
     assert kernel.value("server.kill(), server.communicate()[1].count(b'GET')") == (None, 1)
     assert (kernel.cwd / "copy.csv").read_text() == "id\n" and len(kernel.causes()) > 1
+
+
+def test_a_later_run_does_not_skip_the_program_whose_files_it_lacks(kernel):
+    kernel.ok(SET_UP)
+    cell = "!cp -r upload data\ncount = len(os.listdir('data'))\nassert os.path.exists('go-on')"
+    kernel.guard(cell, "--checkpoint-dir drive", fails=True)
+    kernel.ok("shutil.rmtree('data'); Path('go-on').touch(); count = 0")
+    kernel.guard(cell, "--checkpoint-dir drive")
+    assert kernel.value("count, len(os.listdir('data'))") == (10, 10)
