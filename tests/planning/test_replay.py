@@ -2,6 +2,7 @@
 
 import copy
 import json
+import re
 from dataclasses import replace
 from pathlib import Path
 
@@ -9,13 +10,23 @@ import pytest
 from made_up import alter
 
 from colabguard import history
-from colabguard.planning import plan, worth_remembering
+from colabguard.planning import memory, plan, worth_remembering
 from colabguard.records import Cause, Change, Diagnosis, Fidelity, Knob, Origin
 from colabguard.records.facts import Choices
 from colabguard.records.plan import Plan, Retry, Stop
-from colabguard.records.remedies import Ceiling, Split
+from colabguard.records.remedies import (
+    Ceiling,
+    DropGraphs,
+    ExpandSegments,
+    NoForeach,
+    Recompute,
+    Remedy,
+    ReturnFreed,
+    Split,
+)
 
 STORED = Path(__file__).parent / "runs"
+NAMES = sorted(path.stem for path in STORED.iterdir())
 CALL = Knob("split", "train", 256, "Net", "", Origin.SINK)
 
 
@@ -23,13 +34,46 @@ def stored(name):
     return history.from_dict(json.loads((STORED / f"{name}.json").read_text()))
 
 
-@pytest.mark.parametrize("name", sorted(path.stem for path in STORED.iterdir()))
+@pytest.mark.parametrize("name", NAMES)
 def test_each_decision_is_made_again_and_nothing_is_touched(name):
     run = stored(name)
     before = copy.deepcopy(run.attempts)
     for attempt in reversed(run.attempts):
         assert plan(run.attempts[: attempt.number], run.options) == attempt.decision
     assert repr(run.attempts) == repr(before) and [a.remedies for a in run.attempts] == [a.remedies for a in before]
+
+
+def first_proposals(remedy):
+    """The stored attempts after which plan() brings in a remedy of this class."""
+    return [
+        attempt
+        for run in map(stored, NAMES)
+        for attempt in run.attempts
+        for each in getattr(plan(run.attempts[: attempt.number], run.options), "remedies", ())
+        if type(each) is remedy and each not in attempt.remedies
+    ]
+
+
+@pytest.mark.parametrize("remedy", [each for each in Remedy.__subclasses__() if each.__module__ == Remedy.__module__])
+def test_each_remedy_is_replayed(remedy):
+    assert first_proposals(remedy), f"add a scenario that ends in {remedy.__name__} to record_runs.py"
+
+
+@pytest.mark.parametrize("remedy", [Ceiling, Split, Recompute, ReturnFreed, NoForeach, DropGraphs, ExpandSegments])
+def test_each_remedy_for_a_model_is_replayed_with_a_measured_step(remedy):
+    assert any(attempt.step and not attempt.step.from_shapes for attempt in first_proposals(remedy))
+
+
+@pytest.mark.parametrize("name", [name for name in NAMES if stored(name).attempts[0].step])
+def test_a_steps_memory_is_worked_out_again(name):
+    run = stored(name)
+    for attempt in run.attempts:
+        assert memory(run.attempts[: attempt.number], run.options) == attempt.memory
+
+
+@pytest.mark.parametrize("name", NAMES)
+def test_a_stored_run_names_no_folder_of_the_machine_that_made_it(name):
+    assert not re.findall(r'[" (]/(?!content/|dev/)\w+/[^"]*', (STORED / f"{name}.json").read_text())
 
 
 @pytest.mark.parametrize(
@@ -39,6 +83,7 @@ def test_each_decision_is_made_again_and_nothing_is_touched(name):
         ("no_retries", 1, "No retries were left"),
         ("unmoved_by_the_batch", 2, "did not shrink with batch_size"),
         ("no_size", 1, "No batch size was found"),
+        ("optimizer_too_large", 1, "No batch size can help"),
         ("room_to_spare", 3, "there is room"),
     ],
 )
