@@ -68,7 +68,7 @@ def _of_verdict(evidence: Evidence, run: RunRecord) -> Diagnosis:
 
 
 def _worker_hangs(found: tuple[Stack, ...]) -> bool:
-    """Idle workers beside a cell that hangs on its own are not to blame: someone must be waiting for them."""
+    """Whether a loader's worker is to blame for a stall: someone must be waiting for it."""
     workers = [stack for stack in found if stack.role == "worker"]
     others = [frame.function for stack in found if stack.role != "worker" for frame in stack.frames]
     if others:

@@ -26,7 +26,7 @@ _SIDE = re.compile(rf"((?:--|\b)(?:imgsz|img|(?:img|image|input|crop)[_-]size|re
 
 
 def in_frames(found: Diagnosis, frames: Sequence[Frame], before_training: bool = False) -> str | None:
-    """What the user's failing line and the calls beneath it show."""
+    """Advice on what the user's failing line and the calls beneath it were building."""
     if not (rule := _rule(found, frames, before_training)):
         return None
     size = f" One array of that takes {units.size(found.requested)}." if found.requested else ""
@@ -34,7 +34,7 @@ def in_frames(found: Diagnosis, frames: Sequence[Frame], before_training: bool =
 
 
 def without_retry(found: Diagnosis, evidence: Evidence, limit: int) -> Diagnosis:
-    """Some things take the same RAM at any batch size."""
+    """Mark a shortage as incurable if what was being built takes the same RAM at any batch size."""
     if found.cause != Cause.HOST_OOM:
         return found
     if evidence.kept_outputs > limit:
@@ -49,7 +49,7 @@ def without_retry(found: Diagnosis, evidence: Evidence, limit: int) -> Diagnosis
 
 
 def in_attempt(found: Diagnosis, attempt: Attempt, evidence: Evidence) -> list[str]:
-    """A guarded attempt also shows its command, its code and how far it had come."""
+    """Advice from a guarded attempt's command, its code and how far it had come."""
     frames = _failing_frames(found, evidence)
     commands = [evidence.command or "", *(" ".join(program.argv) for program in evidence.programs)]
     typed = "\n".join([*commands, *(frame.text for frame in frames if stacks.is_users(frame))])
@@ -98,7 +98,7 @@ def _failing_frames(found: Diagnosis, evidence: Evidence) -> Sequence[Frame]:
 
 
 def _in_all(attempt: Attempt, evidence: Evidence) -> str:
-    """The whole, from the share that a counter had reached."""
+    """A sentence on what all the data would take, from the share that a counter had reached."""
     counts = [count for line in text.lines(evidence.log)[-2:] for count in _COUNT.findall(line)]
     done, total = map(int, counts[-1]) if counts else (0, 0)
     used = attempt.peak_ram - attempt.base_ram

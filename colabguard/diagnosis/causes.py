@@ -61,7 +61,7 @@ def diagnose(log: str | bytes, exit_code: int | None = None) -> Diagnosis:
 
 
 def from_log(log: Log, exit_code: int | None, cards: str = "") -> Diagnosis:
-    """How the program ended decides what to believe: a signal outranks an exception that was printed before it."""
+    """Diagnose a log by how its program ended: a signal outranks an exception that was printed before it."""
     number = signal_of(exit_code)
     near = _near(log, cards)
     whole, log = log, relevance.last_stretch(log, failed=bool(exit_code) and not number)
@@ -102,7 +102,7 @@ def from_errors(errors: Sequence[Error], lines: Sequence[str] = (), cards: str =
 
 
 def with_divergence(found: Diagnosis, nan_since: int | None) -> Diagnosis:
-    """A NaN loss explains a later failure that has no better explanation, such as a typo or a full GPU."""
+    """Blame a NaN loss for a later failure, unless that has a better explanation, such as a typo or a full GPU."""
     if nan_since is None or not (found.cause == Cause.UNKNOWN or found.rule in rules.AFTER_NAN):
         return found
     summary = f"failed after its loss had been NaN since step {nan_since}" if nan_since else rules.DIVERGED.summary
@@ -114,7 +114,7 @@ def located(found: Diagnosis, frames: Sequence[Frame]) -> Diagnosis:
 
 
 def signal_of(exit_code: int | None) -> int | None:
-    """Python reports a signal as its negative, a shell as 128 more."""
+    """The signal behind an exit code. Python reports one as its negative, a shell as 128 more."""
     if exit_code is None or not (-64 <= exit_code < 0 or 128 < exit_code < 160):
         return None
     return -exit_code if exit_code < 0 else exit_code - 128
@@ -126,7 +126,7 @@ def _near(log: Log, cards: str = "") -> str:
 
 
 def _of_lines(log: Log, reports: Sequence[str], near: str, failed: bool) -> Diagnosis | None:
-    """A log with no exception. Without an exit code, only its very end can show that there was a failure at all."""
+    """Diagnose a log with no exception. Without an exit code, only its very end can show that there was a failure."""
     ends_badly = failed or any(map(relevance.COMPLAINT.search, reports[-3:]))
     found = in_log(_LASTING, reports if ends_badly else reports[-10:], near)
     if found and not rules.BY_ID[found.rule].guess:
@@ -142,7 +142,7 @@ def _of_lines(log: Log, reports: Sequence[str], near: str, failed: bool) -> Diag
 
 
 def _of_errors(errors: Sequence[Error], log: Log, near: str) -> Diagnosis:
-    """The outermost exception decides, unless it only passes on another failure."""
+    """Diagnose a chain by its outermost exception, unless that only passes on another failure."""
     error = errors[0]
     if inner := tracebacks.from_worker(error):
         remote = _of_errors(inner, log, near)
@@ -174,7 +174,7 @@ def _of_errors(errors: Sequence[Error], log: Log, near: str) -> Diagnosis:
 
 
 def _after_shortage(found: Diagnosis, log: Log, error: Error | None = None) -> Diagnosis:
-    """A script that catches a full GPU's error and prints it often fails next, for want of what it did not compute."""
+    """Blame a full GPU whose error the script printed, if it failed next for want of what it did not compute."""
     gave_up = found.rule == rules.RAISED.id and error is not None and error.types[0] in ("RuntimeError", "Exception")
     if not (gave_up or found.rule in rules.AFTER_SHORTAGE):
         return found
@@ -194,7 +194,7 @@ def _is_vague(found: Diagnosis) -> bool:
 
 
 def _explained(found: Diagnosis, errors: Sequence[Error], log: Log) -> Diagnosis:
-    """Lost workers and CUDA calls fail in words of their own, after the true reason has been printed."""
+    """Find the true reason, which was printed before a lost worker or a CUDA call failed in words of its own."""
     said = [*relevance.telling_lines(log)[-100:], *map(headline, errors)]
     if found.in_worker:
         reason = in_log([*_LASTING, rules.WORKER_CRASHED], said[-50:])
@@ -216,12 +216,12 @@ def _wraps(outer: Error, inner: Error) -> bool:
 
 
 def _between_libraries(frames: Sequence[Frame]) -> bool:
-    """A call that a library wrote out itself. One that passes on **kwargs may be passing on the user's mistake."""
+    """Whether a library wrote the call out itself. With **kwargs it may be passing on the user's mistake."""
     return bool(frames) and not stacks.is_users(frames[-1]) and "**" not in frames[-1].text
 
 
 def _of_child(error: Error, log: Log) -> Diagnosis:
-    """A launcher's exception gives the status; the reason is in what the child printed before it."""
+    """Diagnose a launcher's child, by the status in the launcher's exception and what was printed before it."""
     statuses = _CHILD_STATUS.findall(error.message)
     code, name = statuses[-1] if statuses else ("1", "")
     status = int(code) if code else -getattr(signal, name, 0)
@@ -235,7 +235,7 @@ def _of_child(error: Error, log: Log) -> Diagnosis:
 
 
 def _crash(log: Log, reports: Sequence[str], name: str | None) -> Diagnosis:
-    """Native code aborts when it lacks memory, disk or a driver. Nothing else explains a crash better than itself."""
+    """Diagnose a native crash. Only a lack of memory, disk or a driver explains one better than itself."""
     reasons = [*_SURE_SHORTAGES, *rules.EXPLAINING, rules.WORKER_CRASHED]
     found = in_log(reasons, reports[-100:], _near(log)) or in_log(_SURE_SHORTAGES, relevance.warnings(log, 5))
     if not found:

@@ -25,14 +25,14 @@ class Match(NamedTuple):
 
 
 def in_log(candidates: Iterable[Rule], lines: Sequence[str], near: str = "") -> Diagnosis | None:
-    """The highest rank wins, then the later line, then the longer phrase. `near` is the text around the lines."""
+    """The diagnosis of the best rule: by rank, then the later line, then the longer phrase. `near` surrounds them."""
     matches = _matches(candidates, lines, near)
     best = max(matches, key=lambda each: (each.rule.rank, each.line, each.length), default=None)
     return _of_match(best, lines) if best else None
 
 
 def of_error(error: Error, near: str) -> Diagnosis | None:
-    """As in_log, but a message begins with what matters, and the class of an exception can decide too."""
+    """The diagnosis of the best rule for an exception. Its earlier lines count for more, and its class can decide."""
     types = set(error.types)
     first, *rest = tracebacks.without_source(text.split(f"{error.types[0]}: {error.message}"))
     said = [first, *(line for line in rest if line and not relevance.is_warning(line))]
@@ -48,13 +48,12 @@ def of_error(error: Error, near: str) -> Diagnosis | None:
 
 
 def from_rule(rule: Rule, *evidence: str, details: str = "", **names: str) -> Diagnosis:
-    read = sizes.read(details) if rule.cause.is_memory else sizes.Sizes()
     return Diagnosis(
         rule.cause,
         rule.summary,
         advice=(worded(rule.fix, **names),),
         evidence=tuple(map(text.shorten, evidence)),
-        **read._asdict(),
+        **(sizes.read(details) if rule.cause.is_memory else {}),
         in_worker=rule.in_worker or (rule.cause == Cause.SHM_FULL and "worker" in details),
         curable=rule.curable,
         rule=rule.id,
@@ -81,7 +80,7 @@ def is_specific(found: Diagnosis | None) -> bool:
 
 
 def detail(error: Error) -> list[str]:
-    """TensorFlow's messages open with a heading and a stack. The reason comes after those."""
+    """The reason in a message that opens with a heading and a stack, as TensorFlow's do."""
     first, *rest = tracebacks.without_source(text.split(error.message))
     reasons = [text.shorten(line) for line in rest if line.strip() and not line.endswith(":")]
     return reasons[:1] if first.endswith(":") else []

@@ -11,7 +11,7 @@ _CONTEXT = 500 * units.MB  # what CUDA itself takes of a card
 
 
 def advice(run: RunRecord) -> tuple[str, ...]:
-    """Empty unless the step itself, and not something beside it, is what does not fit."""
+    """What would save how much. Empty unless the step itself, and not something beside it, does not fit."""
     attempt = run.attempts[-1]
     step = next((each.step for each in reversed(run.attempts) if each.step), None)
     parts, total = attempt.memory, sum(attempt.memory.values())
@@ -40,7 +40,7 @@ def advice(run: RunRecord) -> tuple[str, ...]:
 
 
 def holders(run: RunRecord, sizes: dict[str, int]) -> list[str]:
-    """`sizes` are the bytes on the card of the notebook's variables that the cell does not use."""
+    """A note on the variables that fill the card. `sizes` are the bytes there of those that the cell does not use."""
     least = _NOTABLE / 2 * max((gpu.total for gpu in run.runtime.gpus), default=0)
     large = [name for name in sorted(sizes, key=sizes.__getitem__, reverse=True) if sizes[name] >= least][:5]
     if not large or all(each.evidence.gpu_held_by_kernel < least for each in run.attempts):  # they had been parked

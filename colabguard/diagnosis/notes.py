@@ -19,12 +19,10 @@ def observations(run: RunRecord, evidence: Evidence) -> list[str]:
     if not run.attempts:
         return []
     attempt = run.attempts[-1]
-    notes = [
-        *_quiet_failure(attempt, evidence),
-        *_workers(run, attempt),
-        *_leaks(attempt, evidence),
-        *_training(attempt, evidence),
-    ]
+    notes = [*_workers(run, attempt), *_leaks(attempt, evidence), *_training(attempt, evidence)]
+    if evidence.unopened and not attempt.diagnosis:
+        said = f"darknet could not read a file, though its exit status was 0 ({evidence.unopened})."
+        notes.insert(0, " ".join([said, *evidence.bad_data]))
     training = [sample for sample in attempt.curve.samples if sample.steps]
     if attempt.seconds >= MIN_SECONDS and attempt.steps >= MIN_STEPS and training:
         notes += _speed(run, attempt, evidence, training)
@@ -37,12 +35,6 @@ def _workers(run: RunRecord, attempt: Attempt) -> Iterator[str]:
         knobs = [knob for knob in attempt.active + attempt.knobs if knob.kind == "workers" and knob.value >= count]
         name = max(knobs, key=lambda knob: knob.origin).name
         yield f"{name}={count} on {cpus} CPU{'s' * (cpus != 1)}: extra workers cost RAM and slow loading. Try {cpus}."
-
-
-def _quiet_failure(attempt: Attempt, evidence: Evidence) -> Iterator[str]:
-    if not attempt.diagnosis and evidence.unopened:
-        said = f"darknet could not read a file, though its exit status was 0 ({evidence.unopened})."
-        yield " ".join([said, *evidence.bad_data])
 
 
 def _leaks(attempt: Attempt, evidence: Evidence) -> Iterator[str]:

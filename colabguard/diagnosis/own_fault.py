@@ -1,4 +1,4 @@
-"""An exception in ColabGuard's own code is never the user's error."""
+"""The diagnosis of an exception in ColabGuard's own code, which is never the user's error."""
 
 from __future__ import annotations
 

@@ -40,7 +40,7 @@ def _unmarked(line: str) -> str:
 
 
 def _indented(lines: list[str]) -> list[str]:
-    """Indentation is what tells a traceback's frames and source from its exception, and HTML drops it."""
+    """Indent a traceback again. HTML drops the indentation that tells frames and source from the exception."""
     if not any(map(_ERROR.match, lines)):
         lines = [line.lstrip() if _ERROR.match(line.lstrip()) else line for line in lines]
     restored: list[str] = []

@@ -49,7 +49,7 @@ def telling_lines(log: Log) -> list[str]:
 
 
 def warnings(log: Log, lines: int) -> list[str]:
-    """Some programs log the error that ends them as a warning."""
+    """The warnings among the last lines. Some programs log the error that ends them as one."""
     return [line for line in _recent(log)[-lines:] if is_warning(line) and not _NO_FAILURE.search(line)]
 
 

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 import re
-from typing import NamedTuple
+from typing import Any
 
 _SIZE = r"(\d[\d,]{0,30}(?:\.\d{0,20})?) ?([kmgtpe]i?b?|bytes|b)\b"
 _REQUESTED = re.compile(
@@ -23,23 +23,18 @@ _ALLOWED = re.compile(rf"{_SIZE} allowed")
 _ITEM_BYTES = {"float": 4, "double": 8, "half": 2, "bool": 1}
 
 
-class Sizes(NamedTuple):
-    requested: int | None = None
-    held: int | None = None
-    capacity: int | None = None
-
-
-def read(message: str) -> Sizes:
+def read(message: str) -> dict[str, Any]:
+    """The fields of a Diagnosis that the message gives."""
     message = message[:20_000].lower()
     if tpu := _TPU.search(message):
-        return Sizes(_bytes(tpu[1], tpu[2]), 0, _bytes(tpu[3], tpu[4]))
+        return {"requested": _bytes(tpu[1], tpu[2]), "held": 0, "capacity": _bytes(tpu[3], tpu[4])}
     held, free = _find(_ALLOCATED, message), _find(_FREE, message)
     capacity = _find(_CAPACITY, message)
     if capacity and held is not None and free is not None:
         # The CUDA context and other processes take their share, so tensors can have only PyTorch's pool and the rest.
         pool = _find(_RESERVED, message) or held + (_find(_SPARE, message) or 0)
         capacity = min(capacity, pool + free, _find(_ALLOWED, message) or capacity)
-    return Sizes(_requested(message), held, capacity)
+    return {"requested": _requested(message), "held": held, "capacity": capacity}
 
 
 def _requested(message: str) -> int | None:
@@ -58,5 +53,5 @@ def _find(pattern: re.Pattern[str], message: str) -> int | None:
 
 
 def _bytes(number: str, unit: str) -> int:
-    """Allocators count in powers of 1024, however they spell the unit."""
+    """A size in bytes. Allocators count in powers of 1024, however they spell the unit."""
     return round(float(number.replace(",", "")) * 1024 ** "bkmgtpe".index(unit[0]))

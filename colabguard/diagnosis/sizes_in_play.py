@@ -25,13 +25,7 @@ def _is_misfit(found: Diagnosis, evidence: Evidence, attempt: Attempt) -> bool:
 
 
 def _unread(evidence: Evidence) -> tuple[Knob, ...]:
-    """Those in a top-level statement that its file had not reached."""
-    reached: dict[str, int] = {}
-    for frames in (
-        *(each.frames for each in (*evidence.errors, *evidence.shortage)),
-        *(each.frames for each in evidence.stacks),
-    ):
-        for frame in frames:
-            if frame.function == "<module>":
-                reached[frame.file] = max(frame.line, reached.get(frame.file, 0))
+    """The knobs in a top-level statement that its file had not reached."""
+    seen = [each.frames for each in evidence.errors + evidence.shortage] + [each.frames for each in evidence.stacks]
+    reached = dict(sorted((each.file, each.line) for frames in seen for each in frames if each.function == "<module>"))
     return tuple(dict.fromkeys(each.knob for each in evidence.placed if reached.get(each.file, each.line) < each.line))

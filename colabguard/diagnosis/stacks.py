@@ -45,13 +45,13 @@ def users_line(frames: Sequence[Frame]) -> Frame | None:
 
 
 def is_users(frame: Frame) -> bool:
-    """As places.is_users, and right also for a log from a machine whose Python lives elsewhere."""
+    """Whether the frame is the user's code, also in a log from a machine whose Python lives elsewhere."""
     foreign = re.search(r"[/\\]lib[/\\]python3[.\d]{0,4}[/\\]|\.(pyx|pxi|pxd)$", frame.file)
     return not foreign and places.is_users(frame.file)
 
 
 def phase(frames: Sequence[Frame]) -> Phase | None:
-    """What the innermost telling frame says. Most names that hint at a phase are no proof of it."""
+    """The phase that the innermost telling frame names. Most names that hint at a phase are no proof of it."""
     for frame in reversed(frames):
         is_magic = frame.text.startswith("get_ipython()")  # its line quotes the whole cell
         if frame.function in ("backward", "_engine_run_backward") or (".backward(" in frame.text and not is_magic):
@@ -69,7 +69,7 @@ def phase(frames: Sequence[Frame]) -> Phase | None:
 
 
 def useful(stacks: Iterable[Stack]) -> tuple[Stack, ...]:
-    """Without our own frames, libraries' idle threads and workers that all stand at the same line."""
+    """The stacks to show: without our own frames, libraries' idle threads and workers at one and the same line."""
     kept: dict[tuple[object, ...], Stack] = {}
     for stack in stacks:
         frames = _trimmed(stack.frames)
@@ -79,13 +79,13 @@ def useful(stacks: Iterable[Stack]) -> tuple[Stack, ...]:
 
 
 def own_frames(frames: tuple[Frame, ...]) -> tuple[Frame, ...]:
-    """A forked worker's stack begins with its parent's frames, which say nothing of the worker."""
+    """A forked worker's frames, without those of its parent with which its stack begins."""
     starts = [index for index, frame in enumerate(frames) if frame.function == "_worker_loop"]
     return frames[starts[-1] :] if starts else frames
 
 
 def _below_guard(frames: list[Frame]) -> list[Frame]:
-    """Innermost first. A fork has the kernel's stack above its own."""
+    """The frames, innermost first, without the kernel's that a fork has above its own."""
     return list(itertools.takewhile(lambda frame: frame.file != f"{places.PACKAGE}/guard.py", frames))
 
 

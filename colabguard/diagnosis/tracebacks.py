@@ -138,7 +138,7 @@ def _raised(line: str, inside: bool) -> re.Match[str] | None:
 
 
 def _message_end(lines: Sequence[str], start: int) -> int:
-    """Nothing marks the end of a message, so it runs until something else clearly begins."""
+    """Where an exception's message ends. Nothing marks that, so it runs until something else clearly begins."""
     limit = min(start + _MESSAGE_LINES, len(lines))
     quoting = False
     for index in range(start + 1, limit):
@@ -159,7 +159,7 @@ def _begins_anew(line: str) -> bool:
 
 
 def is_footer(line: str) -> bool:
-    """Experiment trackers print their summaries as the process exits, however it ends."""
+    """Whether the line is of an experiment tracker's summary, which it prints however the process ends."""
     return bool(_FOOTER.match(line))
 
 

@@ -31,7 +31,7 @@ def gpu_growth(attempt: Attempt) -> Growth | None:
 
 
 def _growth(attempt: Attempt, level: Callable[[Sample], int]) -> Growth | None:
-    """A leak raises the floor in every part of the run. Warming up levels off, and a large batch is one jump."""
+    """The growth, if the floor rises in every part of the run. Warming up levels off, and a batch is one jump."""
     samples = [sample for sample in attempt.curve.samples if sample.steps]
     samples = list({sample.steps: sample for sample in reversed(samples)}.values())[::-1]  # as each step began
     samples = samples[:-1]  # the last may have seen the process end and give everything back

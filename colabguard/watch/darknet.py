@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import codecs
+import contextlib
 import os
 import shlex
 import time
@@ -25,7 +26,7 @@ def problems(evidence: Evidence) -> tuple[str, ...]:
     """What is wrong with the data of the last darknet command, each with its file and line."""
     program = _program(evidence)
     try:
-        found = tuple(islice(_check(program, bool(unreadable(evidence))), MAX_PROBLEMS + 1)) if program else ()
+        found = tuple(islice(_check(program, bool(evidence.unopened)), MAX_PROBLEMS + 1)) if program else ()
     except UnicodeError as error:
         return (f"{error} is not UTF-8 text (PowerShell's > writes UTF-16), so darknet cannot read it.",)
     return found if len(found) <= MAX_PROBLEMS else (*found[:MAX_PROBLEMS], "There are more problems than these.")
@@ -33,10 +34,9 @@ def problems(evidence: Evidence) -> tuple[str, ...]:
 
 def unreadable(evidence: Evidence) -> str | None:
     """Darknet's complaint about a file that it could not read. It then stops or goes on, with status 0 either way."""
-    if not _program(evidence):
-        return None
+    lines = text.lines(evidence.log) if _program(evidence) else ()
     complaints = ("Couldn't open file: ", 'Cannot load image "')
-    return next((text.shorten(line) for line in text.lines(evidence.log) if line.startswith(complaints)), None)
+    return next((text.shorten(line) for line in lines if line.startswith(complaints)), None)
 
 
 def _program(evidence: Evidence) -> Program | None:
@@ -99,7 +99,7 @@ def _filters(cfg: str, sections: list[Section]) -> Iterator[str]:
 
 
 def _encoding(root: Path, listing: str) -> Iterator[str]:
-    """Some builds of darknet take these marks for part of a path, so they matter only if a file could not be read."""
+    """The list's byte order mark and CRLF, which some builds of darknet take for part of a path."""
     start = _read(root / listing)[:4096]
     if start.startswith(codecs.BOM_UTF8):
         yield f"{listing}, line 1: the file begins with a byte order mark. Save it as plain UTF-8."
@@ -131,7 +131,7 @@ def _images(root: Path, listing: str, classes: int) -> Iterator[str]:
 
 
 def _label_file(root: Path, image: str) -> Path | None:
-    """The original darknet swaps these names in the path; its forks also look beside the image."""
+    """An image's labels. The original darknet swaps names in the path; its forks also look beside the image."""
     beside = swapped = os.path.splitext(image)[0] + ".txt"
     for name in ("images", "JPEGImages", "raw"):
         swapped = swapped.replace(name, "labels", 1)
@@ -178,10 +178,7 @@ def _lines(path: Path) -> list[str]:
 
 
 def _read(path: Path) -> bytes:
-    if not os.path.isfile(path):  # opening a pipe would block
-        return b""
-    try:
-        with open(path, "rb") as file:
+    if os.path.isfile(path):  # opening a pipe would block
+        with contextlib.suppress(OSError), open(path, "rb") as file:
             return file.read(_MAX_BYTES)
-    except OSError:
-        return b""
+    return b""

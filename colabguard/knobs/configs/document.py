@@ -12,6 +12,7 @@ from dataclasses import dataclass
 from colabguard.knobs.configs import formats
 from colabguard.knobs.configs.formats import Setting, Unreadable
 from colabguard.sizing.names import mentions_size
+from colabguard.system import procfs
 from colabguard.system.places import describe
 
 LARGEST = 1_000_000  # bytes
@@ -66,16 +67,7 @@ def size_of(path: str) -> int | None:
 def contents(path: str) -> bytes | None:
     """A plain file of at most LARGEST bytes, read past our own hook on open()."""
     size = size_of(path)
-    if size is None or size > LARGEST:
-        return None
-    try:
-        file = os.open(path, os.O_RDONLY)
-        try:
-            return b"".join(iter(lambda: os.read(file, LARGEST), b""))
-        finally:
-            os.close(file)
-    except OSError:
-        return None
+    return None if size is None or size > LARGEST else procfs.read(path)
 
 
 def load(path: str, batch_name: str | None = None) -> Document | None:

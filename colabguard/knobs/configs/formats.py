@@ -122,7 +122,7 @@ def sections(text: str) -> Iterator[Setting]:
 
 
 def options(text: str) -> Iterator[Setting]:
-    """A text file in which every line is `key = value`. Any other holds data or prose, whatever words it has."""
+    """The settings of a text file in which every line is `key = value`. Any other holds data or prose."""
     lines = (line for line in _LINE.findall(text) if not _COMMENT.fullmatch(line))
     if all(re.match(r"\s*(?:[\w.-]+\s*[=:]|\[[\w. -]+\]\s*$)", line) for line in lines):
         yield from sections(text)
