@@ -24,6 +24,7 @@ def supervise(launcher: Launcher, run: RunRecord, first: Plan, view: View) -> No
                 raise GuardError(f"Nothing was run, because {reason}.") from None
             launcher.files.put_back()
             run.attempts.pop()
+            view.announce("That retry cannot be made after all.")
             return run.note(*_decide(run, str(reason)).notes)
         run.amend(evidence=findings.gather(evidence, run))
         run.amend(diagnosis=None if evidence.succeeded else diagnosis.explain(evidence, run))

@@ -25,6 +25,7 @@ CELLS = {
         "headers['Authorization'][7:]",
         TOKEN,
     ),
+    "header": ('headers = {"Authorization": "Bearer " + fetch("other")}', "headers['Authorization'][7:]", SHAPELESS),
     "setting": ('config = {"api_key": fetch("other")}', "config['api_key']", SHAPELESS),
     "function": (f'def ask():\n    return "{TOKEN}"', "ask()", TOKEN),
 }

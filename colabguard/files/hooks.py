@@ -18,6 +18,7 @@ import os
 import pathlib
 import re
 import sys
+import traceback
 import urllib.parse
 import weakref
 from collections.abc import Callable
@@ -33,6 +34,7 @@ from colabguard.probe import Gauge, Probe
 from colabguard.system import places
 
 _CHECKPOINT = re.compile(r"ckpt|checkpoint|last|latest|resume|state|progress|snapshot|epoch|\.pth?$", re.IGNORECASE)
+_LOADING = re.compile(r"(?:^|_)(?:loads?|read|resume|restore)(?:_|$)")
 _MOST_LOOKS = 50
 _BETWEEN_LOOKS = ("pathlib", "glob", "genericpath", "torch", "numpy", "joblib", "IPython")
 _WRITES = os.O_WRONLY | os.O_RDWR
@@ -97,6 +99,12 @@ def _listen() -> None:
     sys.addaudithook(audit)
 
 
+def _loads() -> bool:
+    """True if any of the user's functions that are running calls something that could read a checkpoint."""
+    codes = (frame.f_code for frame, _ in traceback.walk_stack(sys._getframe()))
+    return any(_LOADING.search(name) for code in codes if places.is_users(code.co_filename) for name in code.co_names)
+
+
 class Hooks:
     def __init__(self, probe: Probe, journal: Journal) -> None:
         self._probe, self.journal, self.programs = probe, journal, Programs(journal)
@@ -156,7 +164,7 @@ class Hooks:
         if self.journal.thread.busy or type(file) is int:
             return
         if not flags & _WRITES:
-            self._looking(file)
+            self._looking(file, reads=True)
         elif not flags & os.O_EXCL or not os.path.lexists(file):
             how = log.OVERWRITTEN if flags & os.O_TRUNC else log.APPENDED if flags & os.O_APPEND else log.EDITED
             self.journal.writing(file, how)
@@ -178,14 +186,14 @@ class Hooks:
     def _online(self, *_: object) -> None:
         self.connections += self.journal.is_recording()
 
-    def _looking(self, file: Any) -> None:
+    def _looking(self, file: Any, reads: bool = False) -> None:
         if self._looks >= _MOST_LOOKS or not isinstance(file, str | os.PathLike) or self.journal.thread.busy:
             return
-        if _CHECKPOINT.search(os.path.basename(str(file))) and is_users_call(*_BETWEEN_LOOKS):
+        if _CHECKPOINT.search("/".join(str(file).split("/")[-1 - reads :])) and is_users_call(*_BETWEEN_LOOKS):
             self._looks += 1
-            if self.journal.looking(file, may_begin=not self._probe.gauges[Gauge.STEPS]):
-                name = places.describe(os.path.abspath(file))
-                self._probe.note(f"The code goes on from its own checkpoint, {name}, so its files stayed as they were.")
+            if path := self.journal.looking(file, not self._probe.gauges[Gauge.STEPS] and _loads(), reads):
+                name = places.describe(path)
+                self._probe.note(f"The code went on from its own checkpoint, {name}, so its files stayed as they were.")
 
     # Wrappers
 

@@ -23,12 +23,15 @@ class Shelf:
         self._tops: dict[int, Path] = {}  # by device
         self._made: dict[tuple[str, int], str] = {}
 
+    def __str__(self) -> str:
+        return " and ".join(str(top / self._name / self._run) for top in self._tops.values() or self._home())
+
     def place_for(self, path: str, attempt: int, suffix: str = "") -> str:
-        """A free name on the same disk, so that taking a file back copies nothing."""
+        """A free name on the same disk, so that taking a file back copies nothing. Attempt 0 is what came before."""
         parent, _, name = path.rpartition("/")
         if (parent, attempt) not in self._made:
             inner = os.path.relpath(parent or "/")
-            folder = self._top(parent or "/") / self._name / self._run / f"attempt-{attempt}"
+            folder = self._top(parent or "/") / self._name / self._run / (f"attempt-{attempt}" if attempt else "before")
             for part in Path(parent.lstrip("/") if inner.startswith("..") else inner).parts:
                 while (folder / part).is_symlink() or (folder / part).is_file():  # it was one at another moment
                     part += "-folder"
@@ -66,6 +69,7 @@ class Shelf:
             _remove_if_empty(top / self._name, top)
 
     def _top(self, folder: str) -> Path:
+        folder = next(str(each) for each in (Path(folder), *Path(folder).parents) if each.is_dir())
         device = os.stat(folder).st_dev
         if device not in self._tops:
             above = [*reversed(Path(folder).parents), Path(folder)]

@@ -66,6 +66,11 @@ def perform(step: Step) -> None:
 
 def _move(source: str, target: str) -> None:
     """Between disks, the target appears whole or not at all."""
+    if os.path.isfile(target) and os.path.isfile(source) and contents.descriptors_of(target):
+        before = os.path.getsize(target)  # the code before a checkpoint has opened it again
+        contents.copy(source, target)
+        _follow(target, before)
+        return os.unlink(source)
     try:
         os.rename(source, target)
     except OSError:
@@ -73,6 +78,7 @@ def _move(source: str, target: str) -> None:
         os.makedirs(os.path.dirname(target), exist_ok=True)
         shutil.move(source, draft := f"{target}.colabguard-draft")
         os.rename(draft, target)
+    return None
 
 
 def _swap(path: str, incoming: str, outgoing: str) -> None:
@@ -120,6 +126,7 @@ def _follow(path: str, old_size: int) -> None:
 class Told:
     left_folders: list[str] = field(default_factory=list)  # made by the failed attempt, and not empty
     ahead: dict[str, int] = field(default_factory=dict)  # rows that each tracker has, and the retry would send again
+    checkpoints: dict[str, dict[str, str]] = field(default_factory=dict)  # the code's own, by what it looks for
 
     def write(self, folder: str) -> None:
         Path(folder, "told").write_text(json.dumps(asdict(self)))

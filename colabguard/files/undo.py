@@ -8,10 +8,10 @@ import os
 import re
 import shlex
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from pathlib import Path
 
-from colabguard.files import log, steps, vault
+from colabguard.files import contents, log, steps, vault
 from colabguard.files.journal import Journal
 from colabguard.files.log import Count, Entry, Log
 from colabguard.files.programs import Programs
@@ -19,6 +19,7 @@ from colabguard.files.review import Obstacle, Review, review
 from colabguard.files.scope import Scope
 from colabguard.files.shelf import Shelf
 from colabguard.files.steps import Step
+from colabguard.files.vault import Vault
 from colabguard.records.errors import NoRetry
 from colabguard.records.run import RunRecord
 from colabguard.system import interrupts, places
@@ -27,16 +28,15 @@ Point = tuple[str, int]  # a checkpoint's name and serial number
 
 # A whole number under such a key, in JSON, a pickle or an .npz; or nothing but a number.
 _PROGRESS = re.compile(rb'(?:epoch|step|iter)\w*(?:": *\d|(?:q.|r.{4}|\x94)?[KMJ]|\.npy)|\A\d+\s*\Z', re.DOTALL)
-_VERBS = {log.REMOVED: "removed", log.OVERWRITTEN: "overwrote"}
 _WORDS = {log.MADE: "new", log.LINKED: "new", log.MADE_FOLDER: "new", log.REMOVED_FOLDER: "removed"}
 _WORDS |= {log.APPENDED: "appended to"}
 
 
 class Undo:
-    """`name` stands for the cell or command. With no retries to come, nothing is recorded."""
+    """`name` stands for the cell or command, and `record` writes the history."""
 
-    def __init__(self, scratch: Path, name: str, run: RunRecord) -> None:
-        self._run, self._shelf = run, Shelf(name)
+    def __init__(self, scratch: Path, name: str, run: RunRecord, record: Callable[[RunRecord], object]) -> None:
+        self._run, self._record, self._shelf = run, record, Shelf(name)
         self._log = Log.create(str(scratch / log.FOLDER)) if run.options.retries else None
         self._told = steps.Told()
         self._most_sent: Counter[str] = Counter()
@@ -79,7 +79,7 @@ class Undo:
         if self._starting != attempt.number:
             self._starting, self._done, self._to_return = attempt.number, [], set()
         try:
-            with interrupts.deferred():
+            with interrupts.deferred(), self._insured(entries[start:]):
                 self._undo(entries, start)
             self._tell(entries, start)
             self._log.keep_only(entries[:start])
@@ -116,10 +116,37 @@ class Undo:
             self._run.note(f"The earlier attempts' files that were taken back are in {folder}.")
         return None
 
+    @contextlib.contextmanager
+    def _insured(self, entries: list[Entry]) -> Iterator[None]:
+        """Meanwhile a kill leaves a record, and the old contents on the shelf, since the vault goes with the kernel."""
+        assert self._log
+        spares = []
+        for kind, path, slot, *_ in entries:
+            if slot and kind in (log.REMOVED, log.OVERWRITTEN, log.EDITED):
+                with contextlib.suppress(OSError):  # it has been dropped, or the shelf is on another disk
+                    spares.append(self._shelf.place_for(path, 0))
+                    os.link(f"{self._log.vault}/{slot}", spares[-1], follow_symlinks=False)
+        warning = (
+            f"It ended while it was taking back files, so some are not. What it had moved aside is in {self._shelf}."
+        )
+        if is_needed := any(each.kind != log.MARK for each in entries):
+            self._run.notes.append(warning)
+            self._record(self._run)
+        try:
+            yield
+        finally:
+            for spare in spares:
+                Path(spare).unlink(missing_ok=True)
+            if is_needed:
+                self._run.notes.remove(warning)
+                self._record(self._run)
+
     def _undo(self, entries: list[Entry], start: int) -> None:
         """In pieces that end at marks, so that the steps between two marks can be left for the retry to reverse."""
         assert self._log
-        spans = [*_calls(entries, start), *_own_checkpoints(entries, start)]
+        own = list(_own_checkpoints(entries, start))
+        spans = [*_calls(entries, start), *((sought, at, len(entries)) for sought, at, _ in own)]
+        self._told.checkpoints |= {sought: self._linked(files) for sought, _, files in own}
         end, reached = len(entries), {len(entries): len(self._done)}
         for cut in sorted({start, *(at for _, *ends in spans for at in ends)} - {end}, reverse=True):
             piece = review(entries[cut:end], self._log)
@@ -137,7 +164,16 @@ class Undo:
             elif entries[began - 1].kind == log.CALLED:  # its files are past saving, so the call starts again
                 Path(name).unlink(missing_ok=True)
 
+    def _linked(self, paths: list[str]) -> dict[str, str]:
+        """Each that is there, with a second name or a copy of it."""
+        assert self._log
+        kept = Vault(self._log)
+        found = ((path, os.stat(path)) for path in paths if os.path.isfile(path))
+        slots = ((path, kept.link(path, status) or kept.copy(path, status)) for path, status in found)
+        return {path: kept.path(slot) for path, slot in slots if slot}
+
     def _reverse(self, piece: Review) -> None:
+        self._still_open = {status.st_ino for _, _, status in contents.open_for_writing()}
         for entry in reversed(piece.todo):
             if not (step := self._step_for(entry)):
                 continue
@@ -149,10 +185,10 @@ class Undo:
                 self._told.left_folders.append(step.path)
                 continue
             self._done.append((step, entry))
-            if step.kind == steps.CUT:  # so that the entries before this one find it as they left it
+            if entry.kind == log.APPENDED:  # so that the entries before this one find it as they left it
                 with contextlib.suppress(OSError):
                     os.utime(step.path, ns=(int(entry.stamp.split()[1]),) * 2)
-            if entry.kind in (log.MADE, log.LINKED):
+            if entry.kind in (log.MADE, log.LINKED) and step.kind == steps.MOVE:
                 self._shelved.append(step)
         if piece.left:
             self._run.note(f"Not taken back, since something else had changed it meanwhile: {_listed(piece.left)}.")
@@ -172,6 +208,9 @@ class Undo:
             return Step(steps.MOVE, slot, path) if kind in (log.REMOVED, log.OVERWRITTEN, log.EDITED) else None
         if os.path.isdir(path) and not os.path.islink(path):
             return Step(steps.REMOVE_FOLDER, path, number=0o777) if kind == log.MADE_FOLDER else None
+        if kind == log.MADE and os.lstat(path).st_ino in self._still_open and "tfevents" not in path:
+            # A writer that has outlived an attempt in the kernel will go on writing there.
+            return Step(steps.CUT, path, self._shelf.place_for(path, attempt), number=0)
         if kind in (log.MADE, log.LINKED):
             return Step(steps.MOVE, path, self._shelf.place_for(path, attempt))
         if kind == log.APPENDED and os.path.getsize(path) > (size := log.size_in(entry.stamp)):
@@ -219,8 +258,8 @@ def _calls(entries: list[Entry], start: int) -> Iterator[tuple[str, int, int]]:
     return ((name, *span) for name, span in saved.items() if os.path.exists(name))
 
 
-def _own_checkpoints(entries: list[Entry], start: int) -> Iterator[tuple[str, int, int]]:
-    """The same for code that was cut off, and that goes on from checkpoints of its own.
+def _own_checkpoints(entries: list[Entry], start: int) -> Iterator[tuple[str, int, list[str]]]:
+    """Where code that was cut off may go on from checkpoints of its own: what it looked for, when, and those files.
 
     Such code looks for one before it first writes it, and not again between the writes. And it writes its progress.
     """
@@ -240,7 +279,7 @@ def _own_checkpoints(entries: list[Entry], start: int) -> Iterator[tuple[str, in
                 written.setdefault(sought, []).append(path)
     for path, (at, _) in looks.items():
         if path not in refuted and any(map(_holds_progress, written.get(path, [])[-5:])):
-            yield path, at, len(entries)
+            yield path, at, list(dict.fromkeys(written[path]))
 
 
 def _holds_progress(path: str) -> bool:
@@ -265,12 +304,12 @@ def _describe(obstacle: Obstacle | None) -> str | None:
     if not obstacle:
         return None
     entry, path = obstacle.entry, places.describe(obstacle.entry.path)
-    if os.path.isdir(entry.path) and entry.kind == log.EDITED:
-        path = f"files in {os.path.basename(entry.path) if path == '.' else path}/"
     if obstacle.shared:
         return f"the attempt wrote to {path}, and so does something else. Take its part out before you run this again"
+    if os.path.isdir(entry.path):
+        path = f"{os.path.basename(entry.path) if path == '.' else path}/"
     return (
-        f"the attempt {_VERBS.get(entry.kind, 'changed')} {path}, which cannot be taken back"
-        f"{f' ({entry.place[:200]})' * bool(entry.place)}. Before you run this again, put that right or take the "
-        "statement out"
+        f"{path} was {'changed' if os.path.lexists(entry.path) else 'removed'} in a way that cannot be taken back"
+        f"{f' ({entry.place[:200]})' * bool(entry.place)}. Running this again would repeat that, so first move the "
+        "statement to a cell of its own"
     )

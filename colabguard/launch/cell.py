@@ -22,6 +22,7 @@ from colabguard.records.remedies import OneProcess
 from colabguard.records.run import Activity, Job, RunRecord
 from colabguard.resume import store
 from colabguard.state.inputs import Home
+from colabguard.storage import runs
 from colabguard.storage.checkpoint_folder import CheckpointFolder
 from colabguard.storage.scratch import Scratch
 from colabguard.system import libraries
@@ -42,7 +43,7 @@ class CellLauncher:
         for reminder in lowered.reminders(read, shell.user_ns):
             (self._warn if run.options.keep_batch else run.note)(reminder)
         self._checkpoints = CheckpointFolder(run.options, scratch, keys.digest(cell.text.strip()), self._warn)
-        self.files = Undo(scratch.folder, keys.digest(cell.text.strip()), run)
+        self.files = Undo(scratch.folder, keys.digest(cell.text.strip()), run, runs.record)
         self._notebook = Notebook(cell, home, sent, view, scratch, self._checkpoints.path, card, self.files)
         choice.remember_source(cell)
         self._way = way(self._notebook, run)

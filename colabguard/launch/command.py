@@ -23,6 +23,7 @@ from colabguard.probe import Probe
 from colabguard.records import Cause
 from colabguard.records.events import EventLog
 from colabguard.records.run import Evidence, Job, RunRecord
+from colabguard.storage import runs
 from colabguard.storage.checkpoint_folder import CheckpointFolder
 from colabguard.storage.scratch import Scratch
 from colabguard.watch import Subject
@@ -40,7 +41,7 @@ class CommandLauncher:
         role = f"{os.uname().nodename}-{os.environ.get('RANK', 0)}"  # the nodes and ranks of a job share their folder
         tell = functools.partial(warn, run, view)
         self._checkpoints = CheckpointFolder(run.options, scratch, keys.digest(self._text), tell, keys.digest(role))
-        self.files = Undo(scratch.folder, keys.digest(self._text), run)
+        self.files = Undo(scratch.folder, keys.digest(self._text), run, runs.record)
         self._input_at: int | None = None
         with contextlib.suppress(OSError):
             self._input_at = os.lseek(0, 0, os.SEEK_CUR)

@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import contextlib
 import gc
+import logging.handlers
 import os
 import shutil
 import sys
@@ -19,7 +20,7 @@ from colabguard.launch import card
 from colabguard.launch.notebook import Notebook
 from colabguard.records.units import GB
 from colabguard.resume.signatures import is_a
-from colabguard.state import archive, changes, registry, settings
+from colabguard.state import archive, changes, registry, scopes, settings
 from colabguard.state.archive import Archive
 from colabguard.state.baseline import Baseline, Region
 from colabguard.state.memory import Bytes
@@ -42,6 +43,7 @@ class Snapshot:
             each for each in self._sent.table if is_a(each, "sqlite3", "Connection") and not _is_closed(each)
         )
         self._connections = [(each, each.total_changes, each.in_transaction) for each in connections]
+        self._handlers = {logger: list(logger.handlers) for logger in _loggers()}
         self._archive: Archive | None = None
         with faults.tolerated("copying the state"):  # without one, only a failure before the first step is retried
             self._archive = self._write()
@@ -72,6 +74,7 @@ class Snapshot:
         for connection, _, uncommitted in self._connections:
             if not (uncommitted or _is_closed(connection)):
                 connection.rollback()
+        self._roll_back_logging()
         namespace = self._namespace
         variables = self._variables | {name: find() for name, find in self._superseded.items()}
         for name in namespace.keys() - variables.keys():
@@ -88,8 +91,19 @@ class Snapshot:
             changes.Decoded(self._archive, self._sent, self._notebook.home).apply()
         for region, data in self._copied_late:
             data.copy_to(region.span)
+        for handler in (each for handlers in self._handlers.values() for each in handlers):
+            if isinstance(handler, logging.handlers.BaseRotatingHandler) and handler.stream:
+                handler.stream.close()  # it may be at another file by now, and opens the right one again
+                handler.stream = None
         gc.collect()
         card.trim()
+
+    def _roll_back_logging(self) -> None:
+        """A handler that the cell added would log each line twice, or to a file that is taken back."""
+        for logger in _loggers():
+            for handler in set(logger.handlers).difference(self._handlers.get(logger, ())):
+                logger.removeHandler(handler)
+                handler.close()
 
     def _loosely(self, name: str) -> Callable[[], Any]:
         """Finds the variable's old value while it lives, without keeping its GPU memory from being freed."""
@@ -151,6 +165,11 @@ class Snapshot:
                 self._copied_late += zip(regions, copies, strict=True)
                 for region in regions:
                     del self._checksummed[-1 - region.anchor]
+
+
+def _loggers() -> list[logging.Logger]:
+    named = (each for name, each in list(logging.root.manager.loggerDict.items()) if scopes.is_users_logger(name))
+    return [logging.root, *(each for each in named if isinstance(each, logging.Logger))]
 
 
 def _is_closed(connection: Any) -> bool:

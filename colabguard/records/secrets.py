@@ -38,6 +38,7 @@ _SECRET_NAME = re.compile(r"(?:^|[_.-])(?:token|secret|credentials?|(?:api|acces
 _PASSWORD_NAME = re.compile(r"pass(?:word|wd|phrase)$|_p(?:ass|wd)$", re.IGNORECASE)
 _OPAQUE = re.compile(r"(?=.*\d|.{20})[\w+=~-][\w+/=.~-]{11,}")  # unlike a word that a variable `token` may hold
 _IN_ADDRESS = re.compile(r"://[^\s/@:]{0,200}:([^\s/@]{1,200})@")
+_IN_HEADER = re.compile(r"^(?:Bearer|Basic|Token) ([\w+/=.~-]{16,})$")
 _WRITTEN = re.compile(
     r"""([\w-]{1,100})["'\]]{0,2} ?[=:,] ?(?:["']([^"'\s{]+)["']|([\w+/.~-]*\d[\w+/=.~-]*)(?=\s|$))"""
 )
@@ -76,7 +77,7 @@ def learn(name: str, value: str, *, in_environment: bool = False) -> None:
     if value in _known or _PASSWORD_NAME.search(name) or (is_opaque and _SECRET_NAME.search(name)):
         _add(value)
     else:
-        for match in (*_KNOWN.finditer(value), *_IN_ADDRESS.finditer(value)):
+        for match in (*_KNOWN.finditer(value), *_IN_ADDRESS.finditer(value), *_IN_HEADER.finditer(value)):
             _add(match[match.re.groups])
 
 
@@ -95,6 +96,8 @@ def learn_variables(variables: Mapping[Any, Any]) -> None:
         kind = type(value)
         if kind is str:
             learn(name, value)
+        elif kind is bytes and len(value) <= _LONGEST and value.isascii():
+            learn(name, value.decode())
         elif depth < _DEEPEST and kind in (list, tuple) and len(value) <= _WIDEST:
             queue += ((name, each, depth + 1) for each in value)
         elif depth < _DEEPEST and not issubclass(kind, type | types.ModuleType):

@@ -89,7 +89,8 @@ def local_variables(frame: FrameType) -> dict[str, Any]:
 
 
 def as_typed(line: str) -> str:
-    """A cell's line, with `!command` in place of what IPython makes of it."""
+    """A cell's line, with `!command` or `%%bash` in place of what IPython makes of it."""
+    line = re.sub(r"get_ipython\(\)\.run_cell_magic\('(\w+)'.*", r"%%\1", line)
     return re.sub(r"""get_ipython\(\)\.system\((['"])(.*)\1\)$""", r"!\2", line)
 
 

@@ -1,3 +1,5 @@
+import shutil
+
 import pytest
 from files.recording import Recording
 
@@ -14,3 +16,4 @@ def recording(tmp_path, work):
     made = Recording(tmp_path)
     yield made
     made.undo.close()
+    shutil.rmtree(made.scratch.folder)

@@ -30,7 +30,7 @@ class Recording:
     def __init__(self, folder):
         self.scratch = Scratch(Path(tempfile.mkdtemp(dir=folder)))
         self.run = RunRecord(profile(), 0, 7)
-        self.undo = Undo(self.scratch.folder, "cell", self.run)
+        self.undo = Undo(self.scratch.folder, "cell", self.run, lambda run: None)
         self.run.begin((), ())
         self._serial = 0
 

@@ -37,7 +37,7 @@ def test_a_large_file_is_not_copied_for_changes_in_place_and_then_rules_out_a_re
     assert not recording.vault() and recording.undo.obstacle(None) is None
     with recording.attempt(), open("features", "r+b") as file:
         file.write(b"x")
-    assert "changed features" in recording.undo.obstacle(None) and "test_cost.py" in recording.undo.obstacle(None)
+    assert "features was changed" in recording.undo.obstacle(None) and "test_cost.py" in recording.undo.obstacle(None)
 
 
 def test_a_model_that_is_saved_at_each_epoch_is_kept_only_for_the_checkpoints_that_are_left(recording):
@@ -72,7 +72,7 @@ def test_the_room_of_removed_files_is_given_up_when_the_disk_fills(recording, mo
     assert recording.vault()
     monkeypatch.setattr(os, "statvfs", lambda _: os.statvfs_result((4096, 4096, *[100] * 8)))
     recording.undo.make_room()
-    assert not recording.vault() and "removed archive.zip" in recording.undo.obstacle(None)
+    assert not recording.vault() and "archive.zip was removed" in recording.undo.obstacle(None)
 
 
 def test_files_on_another_disk_are_taken_back_there(recording, monkeypatch):

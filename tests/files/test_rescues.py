@@ -2,6 +2,7 @@
 
 import contextlib
 import os
+import shutil
 import sqlite3
 import subprocess
 import sys
@@ -53,6 +54,22 @@ CELLS = {
     "a logger": (
         "log = logging.getLogger('training'); log.handlers[:] = [logging.FileHandler('log.txt')]",
         "log.warning('begun')",
+    ),
+    "a handler that is added once": (
+        "logging.getLogger('once').handlers.clear()",
+        "log = logging.getLogger('once')\nif not log.handlers:\n    log.addHandler(logging.FileHandler('log.txt'))\n"
+        "log.warning('begun')",
+    ),
+    "a rotating log": (
+        "import logging.handlers; log = logging.getLogger('turning')\n"
+        "log.handlers[:] = [logging.handlers.RotatingFileHandler('log', maxBytes=9, backupCount=9)]\n"
+        "log.warning('first')",
+        "for number in range(5):\n    log.warning(f'line {number}')",
+    ),
+    "a copy over an older one": (
+        "os.mkdir('drive'); Path('drive/results.csv').write_text('older')",
+        "def main(batch_size=64):\n    if batch_size > 40 and short.__name__ == 'short':\n"
+        "        !cp results.csv drive/\n    short(batch_size)\nmain()",
     ),
     "numbered folders": (
         "",
@@ -158,7 +175,7 @@ def test_an_open_hdf5_file_that_the_cell_changed_rules_out_a_retry(kernel):
     pytest.importorskip("h5py")
     kernel.ok(SET_UP + "import h5py\nfile = h5py.File('x.h5', 'w')\nfile['x'] = [0]")
     cell = "def main(batch_size=64):\n    file['x'][0] += 1\n    short(batch_size)\nmain()"
-    assert "changed x.h5" in kernel.guard(cell, fails=True).text
+    assert "x.h5 was changed" in kernel.guard(cell, fails=True).text
     kernel.guard("value = int(file['x'][0])" + FAILS)
     assert kernel.value("value, file.close()") == (1, None)
 
@@ -270,7 +287,7 @@ def test_what_cannot_be_taken_back_rules_out_a_retry_and_the_next_run_has_the_re
     """
     reply = kernel.guard(cell, way, fails=True)
     assert kernel.causes() == ["gpu_oom"] and (kernel.cwd / "out").is_dir(), "a failure that stands takes nothing back"
-    assert "results.csv, which cannot be taken back (line 3: !sed -i s/id/id,label/ results.csv)" in reply.text
+    assert "results.csv was changed in a way that cannot be taken back (line 3: !sed -i s/id/id,label/" in reply.text
     kernel.ok("os.rmdir('out'); Path('results.csv').write_text('id')")
     kernel.guard(cell, way)
     assert kernel.causes() == [None] and (kernel.cwd / "results.csv").read_text() == "id,label"
@@ -384,3 +401,45 @@ def test_a_later_run_does_not_skip_the_program_whose_files_it_lacks(kernel):
     kernel.ok("shutil.rmtree('data'); Path('go-on').touch(); count = 0")
     kernel.guard(cell, "--checkpoint-dir drive")
     assert kernel.value("count, len(os.listdir('data'))") == (10, 10)
+
+
+@pytest.mark.parametrize(
+    "line",
+    [
+        'for f in $FROM/*; do mv "$f" val; done',
+        "ls $FROM/* | xargs mv -t val",
+        "find $FROM -type f -exec mv {} val \\;",
+    ],
+)
+def test_files_that_a_program_moved_in_from_elsewhere_never_pass_for_new_ones(kernel, line, tmp_path):
+    kernel.ok(SET_UP + f"os.environ['FROM'] = shutil.move('upload', {str(tmp_path)!r})")
+    cell = f"def main(batch_size=64):\n    os.system({'mkdir -p val; ' + line!r})\n    short(batch_size)\nmain()"
+    assert "There was no retry" in kernel.guard(cell, fails=True).text
+    assert len(list((kernel.cwd / "val").iterdir())) == 10
+    kernel.ok("del os.environ['FROM']")
+
+
+def test_fetching_and_unpacking_in_the_statement_that_fails(kernel, tmp_path):
+    before = f"shutil.make_archive({str(tmp_path / 'pets')!r}, 'gztar', '.', 'upload'); shutil.rmtree('upload')"
+    line = f"curl -sO file://{tmp_path}/pets.tar.gz && tar xzf pets.tar.gz && mkdir -p a/b && mv upload/1.jpg a/b"
+    cell = f"def main(batch_size=64):\n    assert not os.system({line!r})\n    short(batch_size)\nmain()"
+    if not shutil.which("curl"):
+        pytest.skip("needs curl")
+    assert "a/b/1.jpg" in rescued(kernel, before, cell, look=lambda folder: sorted(tree(folder)))
+
+
+@pytest.mark.parametrize("reaction", ["os.remove('last.json')", "print('it will be replaced')"])
+def test_code_that_looks_for_its_checkpoint_and_does_not_read_it_starts_afresh(kernel, reaction):
+    cell = f"""
+        def train(batch_size=64):
+            if os.path.exists("last.json"):
+                {reaction}
+            for epoch in range(4):
+                open("log", "a", 1).write(f"{{epoch}}\\n")
+                short(batch_size * (epoch == 2))
+                Path("last.json").write_text(json.dumps({{"epoch": epoch}}))
+            return json.loads(Path("last.json").read_text())
+        train()
+    """
+    rescued(kernel, "", cell)
+    assert "its own checkpoint" not in kernel.last_run()["report"]
