@@ -4,7 +4,7 @@ VENV ?= .venv
 BIN := $(VENV)/bin
 PIP := $(BIN)/python -m pip install --quiet
 TORCH := torch==2.13.0
-CORE := $(addprefix tests/,colab dashboard knobs runtime state test_conversation.py test_differential.py)
+CORE := $(addprefix tests/,colab dashboard knobs sizing state system child/test_conversation.py files/test_cost.py files/test_rescues.py)
 
 .PHONY: demo test test-colab test-card test-gpu test-libraries lint bench
 

@@ -116,7 +116,6 @@ class Executor:
 
     def run(self, loops: Loops | None = None, between: Callable[[int], object] | None = None) -> None:
         """`between` is called before each statement but the first, with its position."""
-        __tracebackhide__ = True
         last = len(self.statements) - 1
         mode = "none" if self._cell.ends_in_semicolon() else self._shell.ast_node_interactivity
         while self.position <= last:
@@ -136,7 +135,6 @@ class Executor:
 
     @passes_on
     def _execute(self, statement: Any, for_value: bool) -> Any:
-        __tracebackhide__ = True
         tree = ast.Expression(statement.value) if for_value else ast.Module([statement], [])
         compiler = self._shell.compile
         with compiler.extra_flags(ast.PyCF_ALLOW_TOP_LEVEL_AWAIT if self._shell.autoawait else 0):
@@ -164,7 +162,6 @@ class Executor:
 
     def _swallowed(self, original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
         """%run, %%time and %%capture show an exception and carry on. One that a retry can cure must get out."""
-        __tracebackhide__ = True
         error = sys.exc_info()[1]
         if error is not None and (isinstance(error, KeyboardInterrupt) or is_memory_failure(error)):
             raise error

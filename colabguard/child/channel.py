@@ -44,7 +44,6 @@ class Channel:
 
     def call(self, name: str, *arguments: Any) -> Any:
         """Have the kernel do something. Once the cell is over, and in a forked worker, nothing happens."""
-        __tracebackhide__ = True
         if os.getpid() != self._pid:
             return None
         with self._lock:

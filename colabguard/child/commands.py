@@ -61,7 +61,6 @@ class Commands:
         return SList("".join(parts).splitlines()) if split else LSString("".join(parts))
 
     def _cell_magic(self, original: Callable[..., Any], name: str, line: str, cell: str) -> Any:
-        __tracebackhide__ = True
         if name not in ("bash", "sh") or line.strip():
             return original(name, line, cell)
         result = bash.run(cell, self._probe, _write("stdout"), _write("stderr"), terminal=False)
@@ -75,7 +74,6 @@ class Commands:
         """They read the user's typing from the kernel's socket, and check the status themselves."""
 
         def run_command(_: object, command: str, *__: Any, **___: Any) -> Any:
-            __tracebackhide__ = True
             parts, show = list[str](), _write("stdout")
 
             def keep(text: str) -> None:

@@ -214,7 +214,6 @@ class _Child:
 
     def _call(self, name: str, *arguments: Any) -> Any:
         """An interrupt in the middle of a call would leave its reply for the next one."""
-        __tracebackhide__ = True
         if threading.current_thread() is not threading.main_thread() or self._calling:
             return self._channel.call(name, *arguments)
         self._calling = True
@@ -225,12 +224,10 @@ class _Child:
             self._take_pending_interrupt()
 
     def _on_interrupt(self, *_: object) -> None:
-        __tracebackhide__ = True
         self._interrupt_pending = True
         self._take_pending_interrupt()
 
     def _take_pending_interrupt(self) -> None:
-        __tracebackhide__ = True
         if self._interrupt_pending and self._in_cell and not self._calling:
             self._interrupt_pending = False
             raise KeyboardInterrupt

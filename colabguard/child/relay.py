@@ -69,7 +69,6 @@ class Relay:
 
     @passes_on
     def _line_magic(self, original: Call, name: str, line: str, _stack_depth: int = 1) -> Any:
-        __tracebackhide__ = True
         result = original(name, line, _stack_depth + 1)
         if name in _REPEATED_MAGICS:
             self.repeat.append((name, line))
@@ -99,7 +98,6 @@ class Relay:
             original = getattr(module, name, None)
 
             def relayed(*args: Any, _name: str = name, **kwargs: Any) -> Any:
-                __tracebackhide__ = True
                 value, environment = self._call("colab", module.__name__, _name, args, kwargs, os.getcwd()) or (
                     None,
                     {},
@@ -118,7 +116,6 @@ class Relay:
 
 def _redirect(function: types.FunctionType, target: Call) -> None:
     def forward(*args: Any, _colabguard_target: Any, **kwargs: Any) -> Any:
-        __tracebackhide__ = True
         return _colabguard_target(*args, **kwargs)
 
     function.__code__, function.__defaults__ = forward.__code__, None

@@ -97,13 +97,11 @@ def _uncaught(probe: Probe, hook: Callable[..., Any], kind: Any, error: BaseExce
 
 
 def _putting(original: Callable[..., None], name: Any, value: Any) -> None:
-    __tracebackhide__ = True
     original(name, value)
     secrets.learn(os.fsdecode(name), os.fsdecode(value), in_environment=True)
 
 
 def _system(probe: Probe, original: Callable[..., int], command: Any) -> int:
-    __tracebackhide__ = True
     if isinstance(command, str) and not _untouched.get():
         with contextlib.suppress(FileNotFoundError):  # the working directory is gone
             command = fit_command(command, os.getcwd(), probe)
@@ -115,7 +113,6 @@ def _system(probe: Probe, original: Callable[..., int], command: Any) -> int:
 
 def _popen(probe: Probe) -> Callable[..., None]:
     def starting(original: Callable[..., None], process: Any, /, *args: Any, **kwargs: Any) -> None:
-        __tracebackhide__ = True
         options = dict(zip(_POPEN, args, strict=False))
         if not _untouched.get() and len(options) == len(args) and not options.keys() & kwargs.keys():
             with contextlib.suppress(TypeError, KeyError, OSError):  # Popen says best what is wrong with its arguments

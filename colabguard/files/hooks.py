@@ -198,7 +198,6 @@ class Hooks:
     # Wrappers
 
     def _open(self, original: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
-        __tracebackhide__ = True
         file, mode = args[0] if args else kwargs.get("file"), args[1] if len(args) > 1 else kwargs.get("mode", "r")
         if mode in ("r", "rb") or type(mode) is not str or type(file) is int or len(args) > 7 or kwargs.get("opener"):
             return original(*args, **kwargs)
@@ -219,13 +218,11 @@ class Hooks:
         return opened
 
     def _asking(self, original: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
-        __tracebackhide__ = True
         self._looking(next(itertools.chain(args, kwargs.values()), None))
         return original(*args, **kwargs)
 
     def _mkdir(self, original: Callable[..., Any], path: Any, *args: Any, **kwargs: Any) -> None:
         """A folder that the failed attempt made, and that holds what stays, can be made once more."""
-        __tracebackhide__ = True
         try:
             original(path, *args, **kwargs)
         except FileExistsError:
@@ -234,7 +231,6 @@ class Hooks:
             self.journal.told.left_folders.remove(made)
 
     def _system(self, original: Callable[..., int], command: Any) -> int:
-        __tracebackhide__ = True
         if not isinstance(command, str) or not is_users_call():
             return original(command)
         ended = self.programs.starting(command)
@@ -245,7 +241,6 @@ class Hooks:
 
     def _wrap_popen(self, subprocess: Any) -> None:
         def start(original: Callable[..., Any], process: Any, *args: Any) -> Any:
-            __tracebackhide__ = True
             given = inspect.signature(original).bind(process, *args).arguments
             for output in (given["c2pwrite"], given["errwrite"]):
                 self.journal.sharing(output)

@@ -119,7 +119,6 @@ def flush() -> None:
 
 def _wrap(probe: Probe, journal: Journal, writers: dict[str, Use], module: Any) -> None:
     def call(use: Use, original: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
-        __tracebackhide__ = True
         with use(journal, lambda at, keyword="": args[at] if at < len(args) else kwargs.get(keyword)):
             return original(*args, **kwargs)
 

@@ -50,7 +50,6 @@ def watch(queue: Any, probe: Probe, change: Change) -> None:
 
 
 def _get(original: Callable[..., Any], queue: Any, *args: Any, **kwargs: Any) -> Any:
-    __tracebackhide__ = True
     job = original(queue, *args, **kwargs)
     if job is not None and (worker := _watched.get(queue)):
         worker.begin_job()

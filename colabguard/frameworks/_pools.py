@@ -37,7 +37,7 @@ def allowed(pool: Pool, probe: Probe, queue: Any = None) -> int:
         return pool.size
     why = "the same jobs run, fewer at a time"
     change = Change(pool.name, pool.place, pool.size, max(remedy.most, 1), Fidelity.EQUIVALENT, why, saves=remedy.saves)
-    probe.changed(change)
+    probe.changed(change := replace(change, timer=FewerJobs.timer(pool.name, pool.place)))
     if queue is not None:
         why = "jobs draw other random numbers, since they draw from their worker's generator without seeding it"
         _draws.watch(queue, probe, replace(change, fidelity=Fidelity.CHANGED, reason=why))
@@ -55,7 +55,6 @@ def watch_starts(probe: Probe, module: Any) -> None:
     """Every kind of pool gives a worker its queue as the first argument, and may start one at any time."""
 
     def start(original: Callable[[Any], None], process: Any) -> None:
-        __tracebackhide__ = True
         arguments = getattr(process, "_args", ())
         pool = next((pool for queue, pool in list(_by_queue.items()) if arguments and arguments[0] is queue), None)
         original(process)

@@ -21,7 +21,6 @@ def _instrument(probe: Probe, module: Any) -> None:
 
     def submit(original: Callable[..., Any], executor: Any, /, *args: Any, **kwargs: Any) -> Any:
         """Workers start with the first job, so an executor from an earlier cell counts too."""
-        __tracebackhide__ = True
         if executor not in most and (queue := executor._call_queue) is not None:
             pool = _pools.opened("ProcessPoolExecutor(max_workers=)", executor._max_workers)
             _pools.enrol(queue, pool, probe)
@@ -29,7 +28,6 @@ def _instrument(probe: Probe, module: Any) -> None:
         return original(executor, *args, **kwargs)
 
     def spawn(original: Callable[[Any], None], executor: Any) -> None:
-        __tracebackhide__ = True
         if len(executor._processes) < most.get(executor, executor._max_workers):
             original(executor)
 

@@ -22,7 +22,6 @@ from colabguard.records.remedies import FewerJobs
 
 def instrument(probe: Probe) -> None:
     def executor(original: Callable[..., Any], n_jobs: int, *args: Any, **kwargs: Any) -> Any:
-        __tracebackhide__ = True
         pool = _pools.opened("n_jobs", n_jobs, least=0)
         workers = original(max(_pools.allowed(pool, probe), 1), *args, **kwargs)
         _pools.enrol(workers._call_queue, pool, probe, list(workers._processes))  # they serve one call after another
@@ -47,12 +46,10 @@ def _spare_the_workers(probe: Probe) -> None:
         return parallel in written
 
     def enter(original: Callable[[Any], Any], parallel: Any) -> Any:
-        __tracebackhide__ = True
         has_none(parallel)
         return original(parallel)
 
     def call(original: Callable[[Any, Any], Any], parallel: Any, iterable: Any) -> Any:
-        __tracebackhide__ = True
         if not has_none(parallel):
             return original(parallel, iterable)
         options = parallel._backend_kwargs
@@ -60,10 +57,10 @@ def _spare_the_workers(probe: Probe) -> None:
         return original(parallel, ((timed, (job, shared), {}) for job in iterable))
 
     def timed(job: Any, shared: int | None) -> Any:
-        __tracebackhide__ = True
         began = time.monotonic()
         result = _run_apart(job, shared)
-        probe.spent(_pools.opened("n_jobs", 0).name, time.monotonic() - began)
+        pool = _pools.opened("n_jobs", 0)
+        probe.spent(FewerJobs.timer(pool.name, pool.place), time.monotonic() - began)
         return result
 
     def put_back() -> None:
@@ -78,7 +75,6 @@ def _spare_the_workers(probe: Probe) -> None:
 @passes_on
 def _run_apart(job: Any, shared: int | None) -> Any:
     """As a worker would: on copies, with arrays of over `shared` bytes read-only, and with its own random numbers."""
-    __tracebackhide__ = True
     import cloudpickle
 
     arrays = getattr(sys.modules.get("numpy"), "ndarray", None)

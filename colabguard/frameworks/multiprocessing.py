@@ -28,7 +28,6 @@ def _instrument(probe: Probe, module: Any) -> None:
 
     def populate(original: Callable[[Any], None], pool: Any) -> None:
         """The constructor calls this, and then tells the thread that replaces workers how many to keep."""
-        __tracebackhide__ = True
         if isinstance(pool, module.ThreadPool):
             original(pool)
             return
@@ -40,21 +39,18 @@ def _instrument(probe: Probe, module: Any) -> None:
         opened.add(pool)
 
     def construct(original: Callable[..., None], pool: Any, /, *args: Any, **kwargs: Any) -> None:
-        __tracebackhide__ = True
         original(pool, *args, **kwargs)
         pool._processes = written.get(pool, pool._processes)  # people divide their work by it
 
     def divide(
         original: Any, pool: Any, func: Any, jobs: Any, mapper: Any, chunksize: Any = None, *args: Any, **kwargs: Any
     ) -> Any:
-        __tracebackhide__ = True
         if chunksize is None and pool in written:
             jobs = jobs if hasattr(jobs, "__len__") else list(jobs)
             chunksize = -(-len(jobs) // (CHUNKS_PER_WORKER * written[pool]))
         return original(pool, func, jobs, mapper, chunksize, *args, **kwargs)
 
     def terminate(original: Callable[[Any], None], pool: Any) -> None:
-        __tracebackhide__ = True
         if probe.struck and pool in opened:
             return _end(pool, original, module.TERMINATE)
         return original(pool)

@@ -57,7 +57,6 @@ def instrument(probe: Probe) -> None:
 
     def log(original: Callable[..., Any], run: Any, data: Any, *args: Any, **kwargs: Any) -> Any:
         """What a failed attempt has sent cannot be taken back, so a retry skips past it."""
-        __tracebackhide__ = True
         names = sorted(map(repr, data)) if isinstance(data, Mapping) and not run.disabled else []
         if names and journal.current and journal.current.sent(f"the wandb run {run.id}\n{names}"):
             return None

@@ -22,7 +22,6 @@ from colabguard.system.places import is_users
 
 def watch_loading(probe: Probe) -> None:
     def getting(original: Callable[..., Any], loader: Any, /, *args: Any, **kwargs: Any) -> Any:
-        __tracebackhide__ = True
         code = original(loader, *args, **kwargs)  # it is this code, as written, that goes to __pycache__
         return _fitted(os.fspath(loader.path), probe) or code
 
@@ -82,7 +81,6 @@ def _shadow_compile(probe: Probe, module: Any) -> None:
 
     @passes_on
     def compiling(source: Any, filename: Any, mode: str, *args: Any, **kwargs: Any) -> Any:
-        __tracebackhide__ = True
         if args or kwargs:
             return compile(source, filename, mode, *args, **kwargs)
         code = compile(source, filename, mode, dont_inherit=True)
@@ -96,7 +94,6 @@ def _shadow_compile(probe: Probe, module: Any) -> None:
 
 def _ipython(probe: Probe, module: Any) -> None:
     def running(original: Callable[..., Any], shell: Any, name: Any, /, *args: Any, **kwargs: Any) -> Any:
-        __tracebackhide__ = True
         if sys.argv and os.path.abspath(sys.argv[0]) == os.path.abspath(name):  # %run sets it, and restores it after
             with contextlib.suppress(FileNotFoundError):
                 sys.argv[1:] = fit_argv(["python", *sys.argv], os.getcwd(), probe)[2:]

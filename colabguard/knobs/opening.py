@@ -52,7 +52,6 @@ def _hook(probe: Probe, owner: Any, name: str, wrapper: Callable[..., Any]) -> N
 
 
 def _opening(probe: Probe, original: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
-    __tracebackhide__ = True
     path = config_path(args[0] if args else kwargs.get("file"))
     mode = args[1] if len(args) > 1 else kwargs.get("mode", "r")
     if path is None or not isinstance(mode, str) or not _handles_sizes(sys._getframe(), path):
@@ -70,7 +69,6 @@ def _opening(probe: Probe, original: Callable[..., Any], /, *args: Any, **kwargs
 
 def _renaming(probe: Probe, original: Callable[..., Any], /, *args: Any, **kwargs: Any) -> None:
     """A careful program writes under another name first. A file that is older than the attempt is only moved."""
-    __tracebackhide__ = True
     path = config_path(args[1]) if len(args) == 2 and not kwargs else None
     before = load(path, probe.plan.batch_name) if path else None
     original(*args, **kwargs)
@@ -115,7 +113,6 @@ class _Unbound:
         self._function = function
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
-        __tracebackhide__ = True
         return self._function(*args, **kwargs)
 
     def __reduce__(self) -> str:

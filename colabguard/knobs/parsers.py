@@ -40,14 +40,12 @@ def _argparse(probe: Probe, argparse: Any) -> None:
     places: dict[str, str] = {}
 
     def adding(original: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
-        __tracebackhide__ = True
         action = original(*args, **kwargs)
         if type(getattr(action, "default", None)) in (int, str) and (frame := users_frame()):
             places[action.dest] = describe(frame.f_code.co_filename, frame.f_lineno)
         return action
 
     def parsing(original: Callable[..., Any], parser: Any, /, *args: Any, **kwargs: Any) -> Any:
-        __tracebackhide__ = True
         result = original(parser, *args, **kwargs)
         namespace = result[0]
         for action in parser._actions:
@@ -72,7 +70,6 @@ def _note_choices(probe: Probe, action: Any, value: Any) -> None:
 
 def _absl(probe: Probe, flags: Any) -> None:
     def parsing(original: Callable[..., Any], values: Any, /, *args: Any, **kwargs: Any) -> Any:
-        __tracebackhide__ = True
         rest = original(values, *args, **kwargs)
         for name in [name for name in values if kind_of(name, probe.plan.batch_name)]:
             value = values[name].value
@@ -85,7 +82,6 @@ def _absl(probe: Probe, flags: Any) -> None:
 
 def _click(probe: Probe, click: Any) -> None:
     def invoking(original: Callable[..., Any], command: Any, ctx: Any) -> Any:
-        __tracebackhide__ = True
         for parameter in command.params:
             if parameter.name in ctx.params:
                 ctx.params[parameter.name] = _fit(probe, parameter.name, parameter.opts, ctx.params[parameter.name])

@@ -190,7 +190,6 @@ class InKernel:
 
         def mount(original: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
             """The process that serves the Drive is the runtime's, and must outlive a failed attempt."""
-            __tracebackhide__ = True
             with self.members.disowning(), scripts.untouched():
                 return original(*args, **kwargs)
 

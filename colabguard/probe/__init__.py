@@ -118,14 +118,14 @@ class Probe:
             self.changes.append(change)
         self.emit(events.Changed(change))
 
-    def spent(self, name: str, seconds: float) -> None:
-        """The change of that name cost this time. It is told whenever the sum has grown by a twentieth."""
-        told, untold = self._spent.get(name, (0.0, 0.0))
+    def spent(self, timer: str, seconds: float) -> None:
+        """Charge time to the change with that timer. It is told whenever the sum has grown by a twentieth."""
+        told, untold = self._spent.get(timer, (0.0, 0.0))
         untold += seconds
         if untold > told / 20:
-            self.tell(events.Spent(name, untold))
+            self.tell(events.Spent(timer, untold))
             told, untold = told + untold, 0.0
-        self._spent[name] = told, untold
+        self._spent[timer] = told, untold
 
     def using(self, knobs: tuple[Knob, ...]) -> None:
         """These knobs, as written, size the work that starts now: a failure is laid at their door."""

@@ -104,6 +104,7 @@ class Change:
     saves: int = 0  # bytes, about; 0 if unknown
     seconds: float | None = field(default=None, compare=False)  # the most that it has cost; None if unknown
     line: int = field(default=0, compare=False)  # of the literal in code that was lowered
+    timer: str = field(default="", compare=False)  # the key under which its time is reported, from `Remedy.timer`
 
 
 @dataclass(frozen=True)

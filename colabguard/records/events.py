@@ -59,9 +59,9 @@ class Changed(Event):
 
 @dataclass(frozen=True)
 class Spent(Event):
-    """The change of that name has cost so much more time."""
+    """The change with that timer has cost so much more time."""
 
-    name: str
+    timer: str
     seconds: float
 
 

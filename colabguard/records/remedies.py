@@ -16,6 +16,11 @@ from colabguard.records.holders import Buffer, Pool
 class Remedy(Variant):
     """Its str() completes "Retrying with"."""
 
+    @classmethod
+    def timer(cls, *subject: str) -> str:
+        """The key for the time that this remedy costs one model, optimizer or pool."""
+        return " ".join((cls.__name__, *subject))
+
     def limit(self, knob: Knob) -> int:
         """The value that it allows the knob."""
         return knob.value

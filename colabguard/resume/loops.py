@@ -130,7 +130,6 @@ class Loops:
     @passes_on
     def iterate(self, iterable: Iterable[Any]) -> Iterator[Any]:
         """The same items, through iterators written in C, so that a tight loop stays as fast as it was."""
-        __tracebackhide__ = True
         if type(iterable) in (range, list, tuple) or type(iterable).__module__.startswith("tqdm"):
             self._probe.gauges[Gauge.LOOP_LENGTH] = min(signatures.length(iterable) or 0, 2**53)
         last: deque[Any] = deque(maxlen=1)

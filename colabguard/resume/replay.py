@@ -26,7 +26,6 @@ class Place:
     @passes_on
     def skip(self, items: Iterable[Any], digest: Callable[..., Any]) -> bool:
         """False as soon as the items prove to be others than before. `digest` also gets the one that is expected."""
-        __tracebackhide__ = True
         trail = None if self.trail is None else 0
         for count, item in enumerate(itertools.islice(items, self.iterations), 1):
             trail = extended(trail, item)

@@ -88,7 +88,6 @@ class _Pass:
 
     @passes_on
     def run(self) -> Iterator[Any]:
-        __tracebackhide__ = True
         items, outer, random = self._start(), os.environ.get(ENCLOSING), None
         place = self._place
         try:
@@ -141,7 +140,6 @@ class _Pass:
     @passes_on
     def _start(self) -> Iterator[Any]:
         """The items that are left."""
-        __tracebackhide__ = True
         call = self._call
         if not (saved := call.load(self._misfit)):
             return iter(self._iterable)

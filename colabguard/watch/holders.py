@@ -7,6 +7,7 @@ from collections.abc import Mapping
 
 from colabguard.records import events
 from colabguard.records.holders import Holders, Pool, Workers
+from colabguard.records.remedies import FewerJobs
 from colabguard.system import procfs
 
 _LATEST = 16  # of a pool's workers; a loop may have opened it thousands of times
@@ -25,9 +26,9 @@ class Roster:
         else:
             self._reading.pop((pid, event.number), None)
 
-    def is_working(self, name: str, place: str) -> bool:
-        """Of the pool that was opened there."""
-        pids = (pid for pid, pool in reversed(self._pools.items()) if (pool.name, pool.place) == (name, place))
+    def is_working(self, timer: str) -> bool:
+        """True if a worker is busy in the pool whose change has that timer."""
+        pids = (pid for pid, pool in reversed(self._pools.items()) if FewerJobs.timer(pool.name, pool.place) == timer)
         return any((status := procfs.stat(pid)) and status.working for pid in itertools.islice(pids, _LATEST))
 
     def holders(self, private: Mapping[int, int], steps: int) -> Holders:

@@ -88,8 +88,8 @@ class Reports:
                 self._sinks[pid, number] = list(knobs)
             case events.Changed(change):
                 self._change(change)
-            case events.Spent(name, seconds):
-                self._charge(name, seconds)
+            case events.Spent(timer, seconds):
+                self._charge(timer, seconds)
             case events.Noted(text):
                 self._run.note(text)
             case events.Tolerated(trace):
@@ -125,19 +125,18 @@ class Reports:
         changes = self._attempt.changes
         self._run.amend(changes=[*changes[:number], change, *changes[number + 1 :]])
 
-    def _charge(self, name: str, seconds: float, place: str | None = None) -> None:
-        changes = self._attempt.changes
-        for number, each in enumerate(changes):
-            if each.name == name and place in (None, each.place):
-                self._put(number, dataclasses.replace(each, seconds=(each.seconds or 0) + seconds))
-                return
+    def _charge(self, timer: str, seconds: float) -> None:
+        for number, each in enumerate(self._attempt.changes):
+            if each.timer == timer:
+                return self._put(number, dataclasses.replace(each, seconds=(each.seconds or 0) + seconds))
+        return None
 
     def _charge_pools(self) -> None:
         """While a smaller pool works, the workers that it lacks would at best have taken their share of the jobs."""
         since, self._updated = self._updated, time.monotonic()
-        for change in [each for each in self._attempt.changes if each.saves and each.new < each.old]:
-            if self.roster.is_working(change.name, change.place):
-                self._charge(change.name, (self._updated - since) * (1 - change.new / change.old), change.place)
+        for change in self._attempt.changes:
+            if self.roster.is_working(change.timer):
+                self._charge(change.timer, (self._updated - since) * (1 - change.new / change.old))
 
     def _read_gauges(self, alive: set[int]) -> None:
         steps = batches = waited = 0.0

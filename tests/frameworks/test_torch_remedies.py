@@ -81,7 +81,7 @@ def train(model, autocast=False, **options):
 
 
 def charged(seen):
-    return {each.name for each in seen.events(events.Spent) if each.seconds > 0}
+    return {each.timer for each in seen.events(events.Spent) if each.seconds > 0}
 
 
 def assert_same(model, twin):
@@ -104,7 +104,7 @@ def test_recomputing_gives_the_same_weights_and_buffers_bit_for_bit(build, autoc
     assert_same(model, twin)
     (change,) = seen.changed
     assert (change.fidelity, change.saves) == ("equivalent", 5) and "checkpoint" in change.edit and not seen.notes
-    assert charged(seen) == {change.name}
+    assert charged(seen) == {change.timer}
 
 
 @pytest.mark.parametrize("build", [chain, Tied, language_model, lora])
@@ -185,7 +185,7 @@ def test_an_optimizer_steps_without_foreach_and_keeps_its_settings():
     assert_same(model, twin)
     assert not [each for each in profile.events() if "_foreach" in each.name]
     assert optimizer.state_dict()["param_groups"][0]["foreach"] and "foreach=False" in seen.changed[0].edit
-    assert charged(seen) == {seen.changed[0].name}
+    assert charged(seen) == {seen.changed[0].timer}
 
 
 @pytest.mark.parametrize(("remedies", "megabytes"), [("", 0), ("ReturnFreed()", 80)])

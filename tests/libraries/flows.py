@@ -8,7 +8,7 @@ import shutil
 from pathlib import Path
 
 import pytest
-from test_differential import METHODS, first_difference, play, read_cases
+from state.test_differential import METHODS, first_difference, play, read_cases
 
 HERE = Path(__file__).parent
 CASES = list(read_cases(HERE))

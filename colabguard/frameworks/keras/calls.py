@@ -55,7 +55,6 @@ class Hooks:
         self._measured: tuple[int, int] | None = None
 
     def call(self, name: str, signature: inspect.Signature, original: Any, /, *args: Any, **kwargs: Any) -> Any:
-        __tracebackhide__ = True
         try:
             bound = signature.bind(*args, **kwargs)
         except TypeError:  # Keras says best what is wrong
@@ -77,7 +76,6 @@ class Hooks:
         return result
 
     def train_begin(self, original: Callable[..., None], callbacks: Any, *args: Any, **kwargs: Any) -> None:
-        __tracebackhide__ = True
         call = self._fits[-1] if self._fits and self._fits[-1].callbacks is None else None
         if call is None:
             original(callbacks, *args, **kwargs)
@@ -95,7 +93,6 @@ class Hooks:
             call.resume.begun()
 
     def epoch_begin(self, original: Callable[..., None], callbacks: Any, epoch: int, *args: Any, **kwargs: Any) -> None:
-        __tracebackhide__ = True
         gauges = self._probe.gauges
         gauges[Gauge.PASSES] += 1
         gauges[Gauge.POSITION], gauges[Gauge.LENGTH] = 0, (callbacks.params or {}).get("steps") or 0
@@ -103,7 +100,6 @@ class Hooks:
         original(callbacks, epoch, *args, **kwargs)
 
     def train_batch_end(self, original: Any, callbacks: Any, batch: int, *args: Any, **kwargs: Any) -> None:
-        __tracebackhide__ = True
         if self._running(callbacks):
             gauges = self._probe.gauges
             position = min(batch + 1, gauges[Gauge.LENGTH] or batch + 1)  # one execution may be several steps
@@ -113,12 +109,10 @@ class Hooks:
         original(callbacks, batch, *args, **kwargs)
 
     def other_batch_end(self, original: Callable[..., None], *args: Any, **kwargs: Any) -> None:
-        __tracebackhide__ = True
         self._probe.gauges[Gauge.BATCHES] += 1
         original(*args, **kwargs)
 
     def epoch_end(self, original: Callable[..., None], callbacks: Any, epoch: int, *args: Any, **kwargs: Any) -> None:
-        __tracebackhide__ = True
         original(callbacks, epoch, *args, **kwargs)
         self._count_epochs(callbacks, epoch + 1)
         if (call := self._running(callbacks)) and call.resume:
@@ -127,7 +121,6 @@ class Hooks:
 
     def apply(self, original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
         """Steps of a hand-written eager loop. In a compiled step this runs only while it is traced."""
-        __tracebackhide__ = True
         if self._fits or self._stepping:
             result = original(*args, **kwargs)
             # A model of the user's own class has its variables only now. No other may be made while it is traced.
@@ -143,7 +136,6 @@ class Hooks:
         return result
 
     def _fit(self, original: Callable[..., Any], bound: inspect.BoundArguments) -> Any:
-        __tracebackhide__ = True
         arguments = bound.arguments
         call = Call(arguments["self"], dict(arguments))
         with self._probe.careful("handle the sizes of fit()"):

@@ -129,7 +129,6 @@ class Hooks:
         self._sessions: dict[int, Session] = {}
 
     def run(self, original: Callable[..., Any], trainer: Any, model: Any, ckpt_path: Any = None, **more: Any) -> Any:
-        __tracebackhide__ = True
         tuning = any(base.__name__ in _TUNERS for each in trainer.callbacks for base in type(each).__mro__)
         if trainer.state.fn != "fit" or ckpt_path or tuning or trainer.world_size > 1 or trainer.fast_dev_run:
             return original(trainer, model, ckpt_path, **more)
@@ -144,7 +143,6 @@ class Hooks:
     def around(
         self, before: Any, after: Any, original: Callable[..., Any], part: Any, *args: Any, **kwargs: Any
     ) -> Any:
-        __tracebackhide__ = True
         session = self._sessions.get(id(part.trainer)) if part.trainer.state.fn == "fit" else None
         if session and before:
             before(session)

@@ -47,7 +47,6 @@ class Buffers:
 
     def read(self, dataset: Any, iterate: Callable[[Any], Any], name: Callable[[], str], by_user: bool) -> Any:
         """An iterator. The guard is told of its buffers for as long as it lives."""
-        __tracebackhide__ = True
         probe, used = self._probe, dataset
         buffers: tuple[Buffer, ...] = ()
         with probe.careful("watch the buffers of a tf.data pipeline"):

@@ -21,7 +21,6 @@ def instrument(probe: Probe) -> None:
     before: weakref.WeakKeyDictionary[Any, Any] = weakref.WeakKeyDictionary()  # what each file being written held
 
     def read(original: Callable[[Any], None], file: Any) -> None:
-        __tracebackhide__ = True
         if file._read_buf or file._write_check_passed:
             return original(file)
         name = file.name
@@ -32,20 +31,17 @@ def instrument(probe: Probe) -> None:
             setattr(file, _NAME, name)
 
     def write(original: Callable[[Any], None], file: Any) -> None:
-        __tracebackhide__ = True
         if not file._writable_file and (path := config_path(file.name)):
             before[file] = load(path, probe.plan.batch_name)
         original(file)
 
     def close(original: Callable[[Any], None], file: Any) -> None:
-        __tracebackhide__ = True
         original(file)
         if file in before:
             ledger.written(file.name, probe, before.pop(file))
 
     def size(original: Callable[[Any], int], file: Any) -> int:
         """read() asks for exactly this many bytes."""
-        __tracebackhide__ = True
         copy = ledger.redirect(file.name, probe) if file._read_buf and not file._write_check_passed else file.name
         return original(file) if copy is file.name else os.path.getsize(copy)
 

@@ -29,7 +29,6 @@ def instrument(probe: Probe) -> None:
     buffers = Buffers(probe)
 
     def iterate(original: Callable[[Any], Any], dataset: Any) -> Any:
-        __tracebackhide__ = True
         if not tf.executing_eagerly():
             return original(dataset)
         if not _called_by_user():
@@ -45,7 +44,6 @@ def instrument(probe: Probe) -> None:
         return iterator
 
     def advance(original: Callable[[Any], Any], iterator: Any) -> Any:
-        __tracebackhide__ = True
         if (known := passes.get(iterator)) is None:
             return original(iterator)
         probe.using(known[0])
@@ -58,7 +56,6 @@ def instrument(probe: Probe) -> None:
 
     def shuffle(original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
         """A fixed order gets a random seed that we know, so that the pipeline can go back to the kernel."""
-        __tracebackhide__ = True
         shuffled = original(*args, **kwargs)
         if not tf.executing_eagerly() or not stages.has_secret_order(shuffled):
             return shuffled

@@ -58,10 +58,8 @@ def _call(part: str, probe: Probe, module: ModuleType) -> None:
 
 
 def _train_through_hooks(trainer: Any, original: Any, /, *args: Any, **kwargs: Any) -> Any:
-    __tracebackhide__ = True
 
     def innermost(_: Any, /, *args: Any, **kwargs: Any) -> Any:
-        __tracebackhide__ = True
         return original(*args, **kwargs)
 
     train: Any = innermost

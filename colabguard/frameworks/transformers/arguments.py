@@ -16,7 +16,6 @@ _WITHOUT_WORKERS = {"prefetch_factor": None, "persistent_workers": False, "multi
 def instrument(probe: Probe, module: Any) -> None:
     def check(original: Callable[..., Any], args: Any) -> Any:
         """The count may have been lowered at its source, which knows nothing of these options."""
-        __tracebackhide__ = True
         _follow_workers(args)
         return original(args)
 

@@ -62,8 +62,9 @@ def _offload(probe: Probe, module: Any) -> None:
         name, place = _trainers.named(trainer, "trainer")
         reason, edit = "the same outputs are gathered in RAM", "set eval_accumulation_steps=1 in TrainingArguments"
         what, saves = f"{name} moves its evaluation's outputs off the GPU", probe.plan.of(OffloadOutputs)[-1].saves
-        probe.changed(Change(what, place, 0, 1, Fidelity.EQUIVALENT, reason, edit=edit, saves=saves))
-        running.append((Stopwatch(probe, what), trainer.args.device))
+        timer = OffloadOutputs.timer(name)
+        probe.changed(Change(what, place, 0, 1, Fidelity.EQUIVALENT, reason, edit=edit, saves=saves, timer=timer))
+        running.append((Stopwatch(probe, timer), trainer.args.device))
         try:
             return original(trainer, *args, **kwargs)
         finally:

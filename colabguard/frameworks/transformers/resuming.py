@@ -115,7 +115,6 @@ class Hooks:
         self._sessions: dict[int, Session] = {}  # by the id of the Trainer, and of its callback handler
 
     def train(self, original: Callable[..., Any], trainer: Any, *args: Any, **kwargs: Any) -> Any:
-        __tracebackhide__ = True
         given = {**dict(zip(("resume_from_checkpoint", "trial"), args, strict=False)), **kwargs}
         if given.get("resume_from_checkpoint") or given.get("trial") is not None or not _is_simple(trainer):
             return original(trainer, *args, **kwargs)
@@ -138,21 +137,18 @@ class Hooks:
         return result
 
     def instead(self, put: Any, original: Callable[..., Any], trainer: Any, *args: Any, **kwargs: Any) -> Any:
-        __tracebackhide__ = True
         session = self._sessions.get(id(trainer))
         if not (session and session.saved):
             return original(trainer, *args, **kwargs)
         return put and put(session)
 
     def after(self, action: Any, original: Callable[..., Any], owner: Any, *args: Any, **kwargs: Any) -> Any:
-        __tracebackhide__ = True
         result = original(owner, *args, **kwargs)
         if session := self._sessions.get(id(owner)):
             action(session)
         return result
 
     def count_steps(self, original: Callable[..., Any], trainer: Any, args: Any, loader: Any, *more: Any) -> Any:
-        __tracebackhide__ = True
         values = original(trainer, args, loader, *more)
         if session := self._sessions.get(id(trainer)):
             session.steps_per_epoch = values[1]

@@ -20,9 +20,10 @@ def instrument(probe: Probe) -> None:
     @functools.cache
     def report(name: str) -> Stopwatch:
         what, edit = f"{name} updates one parameter at a time", f"pass foreach=False to {name}"
+        timer = NoForeach.timer(name)
         reason, saves = "the same update is made, a little more slowly", probe.plan.of(NoForeach)[-1].saves
-        probe.changed(Change(what, "", 0, 1, Fidelity.EQUIVALENT, reason, edit=edit, saves=saves))
-        return Stopwatch(probe, what)
+        probe.changed(Change(what, "", 0, 1, Fidelity.EQUIVALENT, reason, edit=edit, saves=saves, timer=timer))
+        return Stopwatch(probe, timer)
 
     def before(optimizer: Any, *_: Any) -> None:
         groups = [each for each in optimizer.param_groups if each.get("foreach", False) is not False]

@@ -69,14 +69,16 @@ def instrument(probe: Probe) -> None:
     reason, saves = "freed memory goes back at once, which takes some time", probe.plan.of(ReturnFreed)[-1].saves
     edit = f"call ctypes.CDLL(None).mallopt({_MMAP_THRESHOLD}, {ReturnFreed.THRESHOLD}) first"
     what, charged = "the heap keeps no large blocks", os.times().system
-    probe.changed(Change(what, "", 0, 1, Fidelity.EQUIVALENT, reason, edit=edit, saves=saves))
+    probe.changed(
+        Change(what, "", 0, 1, Fidelity.EQUIVALENT, reason, edit=edit, saves=saves, timer=ReturnFreed.timer())
+    )
 
     def charge(*_: object) -> None:
         """Count the system's time, most of which goes to mapping the pages again."""
         nonlocal charged
         if not is_compiling():
             before, charged = charged, os.times().system
-            probe.spent(what, charged - before)
+            probe.spent(ReturnFreed.timer(), charged - before)
 
     probe.on_close(register_optimizer_step_post_hook(charge).remove)
     probe.on_close(charge)

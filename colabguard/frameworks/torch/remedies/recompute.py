@@ -129,7 +129,7 @@ class Recomputer(Handler):
             return call.proceed()
         if kind not in self._watches and is_possible(model):
             self._probe.changed(change := _change(model, self._remedy))
-            self._watches[kind] = Stopwatch(self._probe, change.name)
+            self._watches[kind] = Stopwatch(self._probe, change.timer)
         with recomputing(model, self._watches.get(kind)):
             return call.proceed()
 
@@ -150,4 +150,5 @@ def _change(model: Module, remedy: Recompute) -> Change:
         edit = f"call each {block} as torch.utils.checkpoint.checkpoint(block, x, use_reentrant=False)"
     what = f"{type(model).__name__} recomputes its activations"
     reason = "the same activations are computed twice, which costs one more forward pass a step"
-    return Change(what, sinks.here(), 0, 1, Fidelity.EQUIVALENT, reason, edit=edit, saves=remedy.saves)
+    timer = remedy.timer(type(model).__name__)
+    return Change(what, sinks.here(), 0, 1, Fidelity.EQUIVALENT, reason, edit=edit, saves=remedy.saves, timer=timer)

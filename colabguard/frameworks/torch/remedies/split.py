@@ -73,7 +73,7 @@ class Splitter(Handler):
             return call.proceed()
         if model not in self.models:
             knob = call.knob(self.phase)
-            self.models[model] = Known(knob, Stopwatch(self.probe, knob.name))
+            self.models[model] = Known(knob, Stopwatch(self.probe, Split.timer(knob.name)))
         known = self.models[model]
         wanted = self.phase == "eval" or call.learns or _passes_gradients(call)
         if wanted and not call.outer:
@@ -132,7 +132,8 @@ class Splitter(Handler):
             self.probe.remember(facts.Unsplittable())
 
     def _changed(self, knob: Knob, part: int, fidelity: Fidelity, reason: str) -> None:
-        self.probe.changed(Change(knob.name, knob.place, knob.value, part, fidelity, reason, "split"))
+        timer = Split.timer(knob.name)
+        self.probe.changed(Change(knob.name, knob.place, knob.value, part, fidelity, reason, "split", timer=timer))
 
     def catch_direct_calls(self, seam: Seam) -> None:
         """Send `model.forward(x)` through the seam too. The user's classes are not ours to patch: they get pickled."""

@@ -13,9 +13,8 @@ from colabguard.probe import Probe
 
 
 class Stopwatch:
-    def __init__(self, probe: Probe, name: str) -> None:
-        """`name` is that of the Change."""
-        self._probe, self._name = probe, name
+    def __init__(self, probe: Probe, timer: str) -> None:
+        self._probe, self._timer = probe, timer
         self._pending: deque[tuple[torch.cuda.Event, torch.cuda.Event]] = deque()
 
     @contextlib.contextmanager
@@ -29,7 +28,7 @@ class Stopwatch:
             yield
         finally:  # a checkpoint ends its second pass with an exception
             if not (card and mark):
-                self._probe.spent(self._name, time.monotonic() - began)
+                self._probe.spent(self._timer, time.monotonic() - began)
             else:
                 with contextlib.suppress(RuntimeError):  # the card has failed, and the user's code says how
                     self._pending.append((mark, _mark(card)))
@@ -38,7 +37,7 @@ class Stopwatch:
     def _collect(self) -> None:
         while self._pending and self._pending[0][1].query():
             start, end = self._pending.popleft()
-            self._probe.spent(self._name, start.elapsed_time(end) / 1000)
+            self._probe.spent(self._timer, start.elapsed_time(end) / 1000)
 
 
 def _mark(card: torch.device) -> torch.cuda.Event:

@@ -18,7 +18,6 @@ from colabguard.knobs.sinks import arrive
 from colabguard.probe import Probe
 from colabguard.records import Change, Fidelity, Kind, Knob, Origin, Phase, events, facts
 from colabguard.records.replacements import Replacements
-from colabguard.system import faults
 
 _ONLY_WITH_WORKERS = {
     "prefetch_factor": None,
@@ -73,7 +72,7 @@ def fit_object(obj: object, name: str, probe: Probe) -> bool:
 
 def fit(loader: Any, probe: Probe, label: Callable[[], Label]) -> Sink | None:
     """Lower whatever is new in this loader since it was last seen. The first label that it gets stays."""
-    try:
+    with probe.careful(f"read the sizes of a {type(loader).__name__}"):  # a subclass may keep them in any way
         if loader not in _sinks:
             _sinks[loader] = _sink(label(), loader.sampler if loader.batch_sampler is None else loader.batch_sampler)
         sink: Sink = _sinks[loader]
@@ -83,11 +82,8 @@ def fit(loader: Any, probe: Probe, label: Callable[[], Label]) -> Sink | None:
             if sink.left["batch"] < sink.written["batch"].value:
                 _follow_sampler(loader, sink.left["batch"])
         _fit_workers(loader, sink, probe)
-    except Exception as error:  # a subclass may keep its settings in any way
-        faults.record("reading a loader's sizes", error)
-        probe.note(f"ColabGuard cannot read the sizes of a {type(loader).__name__}: {error!r}")
-        return None
-    return sink
+        return sink
+    return None
 
 
 def resize(loader: Any, size: int, knob: Knob | None = None) -> bool:

@@ -65,7 +65,7 @@ def kernel_for(tmp_path_factory):
         if family not in current:
             while current:
                 current.popitem()[1].close()
-            path = os.pathsep.join(filter(None, [str(HERE / "state"), os.environ.get("PYTHONPATH")]))
+            path = os.pathsep.join(filter(None, [str(HERE), os.environ.get("PYTHONPATH")]))
             current[family] = Kernel(tmp_path_factory.mktemp("kernel"), env={"PYTHONPATH": path})
         return current[family]
 
