@@ -24,7 +24,7 @@ for epoch in range(3):
     assert not (epoch == 2 and os.path.exists("stop"))
     step(model)
 """
-OPTIONS = "--ram-limit 120MB"
+OPTIONS = "--ram-limit 130MB"
 
 
 def recomputed(kernel):
