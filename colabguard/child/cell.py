@@ -15,7 +15,7 @@ from typing import Any
 
 from colabguard.child.commands import Commands
 from colabguard.child.failures import is_memory_failure
-from colabguard.files import journal
+from colabguard.files import hooks as files
 from colabguard.knobs import derived, live
 from colabguard.knobs.derived import Derived
 from colabguard.knobs.source import fit_tree
@@ -128,8 +128,7 @@ class Executor:
                 self.value = value
                 self._show(value)
             self.position += 1
-            if journal.current:
-                journal.current.finished()
+            files.finished()
             if between and self.position <= last:
                 between(self.position)
 

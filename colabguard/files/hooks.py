@@ -18,7 +18,6 @@ import os
 import pathlib
 import re
 import sys
-import traceback
 import urllib.parse
 import weakref
 from collections.abc import Callable
@@ -27,16 +26,12 @@ from typing import Any
 from colabguard.files import journal as journals
 from colabguard.files import log, natives
 from colabguard.files.journal import DATABASE, Journal
+from colabguard.files.own_checkpoints import Looks
 from colabguard.files.programs import Programs
 from colabguard.files.scope import Scope, is_users_call
 from colabguard.knobs.opening import after_closing
-from colabguard.probe import Gauge, Probe
-from colabguard.system import places
+from colabguard.probe import Probe
 
-_CHECKPOINT = re.compile(r"ckpt|checkpoint|last|latest|resume|state|progress|snapshot|epoch|\.pth?$", re.IGNORECASE)
-_LOADING = re.compile(r"(?:^|_)(?:loads?|read|resume|restore)(?:_|$)")
-_MOST_LOOKS = 50
-_BETWEEN_LOOKS = ("pathlib", "glob", "genericpath", "torch", "numpy", "joblib", "IPython")
 _WRITES = os.O_WRONLY | os.O_RDWR
 
 _handlers: dict[str, Callable[..., object]] = {}
@@ -63,6 +58,12 @@ def begin(inputs: list[Any] | None = None) -> None:
 def starting(command: str | list[str], cwd: str = ".") -> Callable[[], None]:
     """The user's code starts this command line or program. Returns what to call once it has ended."""
     return current.programs.starting(command, cwd) if current else lambda: None
+
+
+def finished() -> None:
+    """A top-level statement has ended well."""
+    if current:
+        current.looks.finished()
 
 
 def unseen() -> contextlib.AbstractContextManager[None]:
@@ -99,16 +100,10 @@ def _listen() -> None:
     sys.addaudithook(audit)
 
 
-def _loads() -> bool:
-    """True if any of the user's functions that are running calls something that could read a checkpoint."""
-    codes = (frame.f_code for frame, _ in traceback.walk_stack(sys._getframe()))
-    return any(_LOADING.search(name) for code in codes if places.is_users(code.co_filename) for name in code.co_names)
-
-
 class Hooks:
     def __init__(self, probe: Probe, journal: Journal) -> None:
         self._probe, self.journal, self.programs = probe, journal, Programs(journal)
-        self._looks = 0
+        self.looks = Looks(probe, journal)
         self._running: weakref.WeakKeyDictionary[Any, Callable[[], None]] = weakref.WeakKeyDictionary()
         self.connections = 0  # to other machines
         _handlers.update(
@@ -122,8 +117,8 @@ class Hooks:
                 "os.link": lambda source, path, _, folder: journal.making(path, log.LINKED, folder, source),
                 "os.truncate": lambda path, _: type(path) is int or journal.writing(path, log.EDITED),
                 "os.utime": lambda path, times, ns, _: times or ns or journal.touching(path),
-                "os.listdir": self._looking,
-                "glob.glob": lambda pattern, _: self._looking(os.path.dirname(pattern)),
+                "os.listdir": self.looks.looking,
+                "glob.glob": lambda pattern, _: self.looks.looking(os.path.dirname(pattern)),
                 "mmap.__new__": lambda file, _, access, __: access == mmap.ACCESS_READ or journal.sharing(file),
                 "sqlite3.connect": self._connecting,
                 "tempfile.mkdtemp": self._temporary,
@@ -133,7 +128,7 @@ class Hooks:
             }
         )
         if probe.role == "script":
-            atexit.register(lambda: None if hasattr(sys, "last_value") else journal.finished())
+            atexit.register(lambda: None if hasattr(sys, "last_value") else self.looks.finished())
         if probe.hooked:
             self._wrap()
 
@@ -164,7 +159,7 @@ class Hooks:
         if self.journal.thread.busy or type(file) is int:
             return
         if not flags & _WRITES:
-            self._looking(file, reads=True)
+            self.looks.looking(file, reads=True)
         elif not flags & os.O_EXCL or not os.path.lexists(file):
             how = log.OVERWRITTEN if flags & os.O_TRUNC else log.APPENDED if flags & os.O_APPEND else log.EDITED
             self.journal.writing(file, how)
@@ -185,15 +180,6 @@ class Hooks:
 
     def _online(self, *_: object) -> None:
         self.connections += self.journal.is_recording()
-
-    def _looking(self, file: Any, reads: bool = False) -> None:
-        if self._looks >= _MOST_LOOKS or not isinstance(file, str | os.PathLike) or self.journal.thread.busy:
-            return
-        if _CHECKPOINT.search("/".join(str(file).split("/")[-1 - reads :])) and is_users_call(*_BETWEEN_LOOKS):
-            self._looks += 1
-            if path := self.journal.looking(file, not self._probe.gauges[Gauge.STEPS] and _loads(), reads):
-                name = places.describe(path)
-                self._probe.note(f"The code went on from its own checkpoint, {name}, so its files stayed as they were.")
 
     # Wrappers
 
@@ -218,7 +204,7 @@ class Hooks:
         return opened
 
     def _asking(self, original: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
-        self._looking(next(itertools.chain(args, kwargs.values()), None))
+        self.looks.looking(next(itertools.chain(args, kwargs.values()), None))
         return original(*args, **kwargs)
 
     def _mkdir(self, original: Callable[..., Any], path: Any, *args: Any, **kwargs: Any) -> None:

@@ -12,7 +12,6 @@ import functools
 import gc
 import io
 import os
-import shutil
 import stat
 import threading
 from collections import Counter
@@ -73,8 +72,6 @@ class Journal:
         self._covered: dict[tuple[int, int], int] = {}
         self._uncopied: dict[str, str] = {}  # large files that are open for changes, with their stamps
         self._reopened: Counter[tuple[str, int]] = Counter()
-        self._sought: set[str] = set()
-        self._shown: dict[str, tuple[str, str, bool]] = {}  # what led to each, its stamp, and whether we put it there
         self._folders: dict[str, str] = {}
         self._made, self._last_folder, self._filling = 0, "", dict[str, str]()
         self._last_move: tuple[str, int] | None = None
@@ -243,42 +240,13 @@ class Journal:
                 how = _use_of(descriptor, flags, buffered)
                 self._rewriting(_path_of(descriptor), os.fstat(descriptor), how, False, descriptor)
 
-    def looking(self, file: Any, may_begin: bool, reads: bool) -> str:
-        """The user's code asks for a checkpoint of its own. Returns its path if it now goes on from one.
-
-        A retry is first only shown the checkpoint. The other files come back once it reads that.
-        """
-        if not (path := self._full_path(file)):
-            return ""
-        if path in self._sought:
-            self.log.write(log.LOOKED, path, str(os.getpid()))
-        elif may_begin and path not in self._shown:
-            self._sought.add(path)
-            self.mark(log.LOOKED, path, str(os.getpid()))
-            self._show(path)
-        if not reads or not self._is_shown(path):
-            return ""
-        sought = self._shown[path][0]
-        self._withdraw()
-        self.go_on(sought)
-        return path
-
-    def finished(self) -> None:
-        """A statement or a script has ended well, so it has nothing to go on from."""
-        if self._sought:
-            self._withdraw()
-            self._sought.clear()
-            self.log.write(log.FINISHED, "", str(os.getpid()))
-
-    def go_on(self, name: str) -> bool:
+    def go_on(self, name: str) -> None:
         """Put back the files as they were at the mark of that name, if the last attempt's were taken back past it."""
-        count = 0
-        for count, step in enumerate(steps.take_script(self.log.folder, name), 1):
-            if count == 1:
+        for count, step in enumerate(steps.take_script(self.log.folder, name)):
+            if not count:
                 self._flush()
             with contextlib.suppress(OSError):  # the code before it has left other files this time
                 self.sent(step.path) if step.kind == steps.SEND else steps.perform(step)
-        return bool(count)
 
     def hazards(self) -> int:
         """A number that grows with each change that cannot be taken back, or that is better not made twice."""
@@ -288,28 +256,6 @@ class Journal:
         return int(self._counts[Count.HAZARDS])
 
     # Private
-
-    def _show(self, sought: str) -> None:
-        for path, slot in self.told.checkpoints.pop(sought, {}).items():
-            with contextlib.suppress(OSError):
-                os.makedirs(os.path.dirname(path), exist_ok=True)
-                if not os.path.lexists(path):
-                    self.writing(path, log.OVERWRITTEN)
-                    with self.unseen():
-                        shutil.move(slot, path)
-                    self._shown[path] = sought, log.stamp_of(path), True
-                else:  # one from before the run, which it will read as it did then
-                    self._shown[path] = sought, log.stamp_of(path), False
-
-    def _is_shown(self, path: str) -> bool:
-        """True while the code has neither removed nor written it."""
-        return path in self._shown and self._shown[path][1] == log.stamp_of(path)
-
-    def _withdraw(self) -> None:
-        for path in [path for path in self._shown if self._is_shown(path) and self._shown[path][2]]:
-            with contextlib.suppress(OSError):
-                os.unlink(path)
-        self._shown.clear()
 
     def _rewriting(self, path: str, status: os.stat_result, how: str, at_once: bool, held: int = -1) -> Writing | None:
         kind = how if how in (log.APPENDED, log.OVERWRITTEN) else log.EDITED
@@ -389,7 +335,7 @@ class Journal:
             raise
 
     @_quietly
-    def _full_path(self, file: Any) -> str:
+    def full_path(self, file: Any) -> str:
         return self._own(file)
 
     def _forget_folders(self) -> None:

@@ -5,13 +5,12 @@ from __future__ import annotations
 import contextlib
 import errno
 import os
-import re
 import shlex
 from collections import Counter
 from collections.abc import Callable, Iterator
 from pathlib import Path
 
-from colabguard.files import contents, log, steps, vault
+from colabguard.files import contents, log, own_checkpoints, steps, vault
 from colabguard.files.journal import Journal
 from colabguard.files.log import Count, Entry, Log
 from colabguard.files.programs import Programs
@@ -26,8 +25,6 @@ from colabguard.system import interrupts, places
 
 Point = tuple[str, int]  # a checkpoint's name and serial number
 
-# A whole number under such a key, in JSON, a pickle or an .npz; or nothing but a number.
-_PROGRESS = re.compile(rb'(?:epoch|step|iter)\w*(?:": *\d|(?:q.|r.{4}|\x94)?[KMJ]|\.npy)|\A\d+\s*\Z', re.DOTALL)
 _WORDS = {log.MADE: "new", log.LINKED: "new", log.MADE_FOLDER: "new", log.REMOVED_FOLDER: "removed"}
 _WORDS |= {log.APPENDED: "appended to"}
 
@@ -144,7 +141,7 @@ class Undo:
     def _undo(self, entries: list[Entry], start: int) -> None:
         """In pieces that end at marks, so that the steps between two marks can be left for the retry to reverse."""
         assert self._log
-        own = list(_own_checkpoints(entries, start))
+        own = list(own_checkpoints.found_in(entries, start))
         spans = [*_calls(entries, start), *((sought, at, len(entries)) for sought, at, _ in own)]
         self._told.checkpoints |= {sought: self._linked(files) for sought, _, files in own}
         end, reached = len(entries), {len(entries): len(self._done)}
@@ -256,37 +253,6 @@ def _calls(entries: list[Entry], start: int) -> Iterator[tuple[str, int, int]]:
         elif entry.kind == log.MARK and (call := entry.path.rpartition(".")[0]) in began:
             saved[entry.path] = began[call], at
     return ((name, *span) for name, span in saved.items() if os.path.exists(name))
-
-
-def _own_checkpoints(entries: list[Entry], start: int) -> Iterator[tuple[str, int, list[str]]]:
-    """Where code that was cut off may go on from checkpoints of its own: what it looked for, when, and those files.
-
-    Such code looks for one before it first writes it, and not again between the writes. And it writes its progress.
-    """
-    looks: dict[str, tuple[int, str]] = {}
-    written: dict[str, list[str]] = {}
-    refuted: set[str] = set()
-    for at, entry in enumerate(entries[start:], start + 1):
-        if entry.kind == log.LOOKED:
-            if entry.path in written and not os.path.isdir(entry.path):
-                refuted.add(entry.path)
-            looks.setdefault(entry.path, (at, entry.other))
-        elif entry.kind == log.FINISHED:
-            looks = {path: look for path, look in looks.items() if look[1] != entry.other}
-        elif looks and entry.kind in (log.MADE, log.OVERWRITTEN, log.MOVED):
-            path = entry.other if entry.kind == log.MOVED else entry.path
-            for sought in looks.keys() & {path, os.path.dirname(path)}:
-                written.setdefault(sought, []).append(path)
-    for path, (at, _) in looks.items():
-        if path not in refuted and any(map(_holds_progress, written.get(path, [])[-5:])):
-            yield path, at, list(dict.fromkeys(written[path]))
-
-
-def _holds_progress(path: str) -> bool:
-    with contextlib.suppress(OSError), open(path, "rb") as file:
-        head = file.read(2**20)
-        return not head.startswith(b"[") and not path.endswith(".jsonl") and bool(_PROGRESS.search(head))
-    return False
 
 
 def _summary(entries: list[Entry]) -> str:
