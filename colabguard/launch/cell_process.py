@@ -47,7 +47,11 @@ class CellProcess(Foreground):
             if farewell.command:
                 evidence.blame(farewell.command)
             elif reports.errors and self._ignores_its_scripts(farewell) and unnoticed_shortage(EventLog(self.folder)):
-                evidence.errors, evidence.exit_code = reports.errors, 1
+                evidence.errors, evidence.exit_code, evidence.finished = (
+                    reports.errors,
+                    1,
+                    False,
+                )  # its work is not done
         stopped = bool(evidence.errors) and "KeyboardInterrupt" in evidence.errors[0].types
         if self.killed_by_user or (not evidence.verdict and (stopped or (self.interrupted and not farewell))):
             evidence.verdict = Cause.INTERRUPTED

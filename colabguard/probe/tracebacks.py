@@ -85,7 +85,7 @@ def _record(error: BaseException) -> Error:
         for code, line in places
     )
     message = ""
-    with contextlib.suppress(*faults.OF_VALUES):
+    with faults.tolerated("reading an exception's message"):
         message = str(error)
     if len(message) > _LONGEST:
         message = f"{message[: _LONGEST // 2]}\n...\n{message[-_LONGEST // 2 :]}"

@@ -7,7 +7,7 @@ import tempfile
 from pathlib import Path
 
 from colabguard import probe
-from colabguard.files import hooks, journal, log
+from colabguard.files import contents, hooks, journal, log
 from colabguard.files.undo import Undo
 from colabguard.records.plan import Plan
 from colabguard.records.run import RunRecord
@@ -35,10 +35,12 @@ class Recording:
         self._serial = 0
 
     @contextlib.contextmanager
-    def attempt(self, inputs=()):
+    def attempt(self):
         with contextlib.closing(probe.install(str(self.scratch.attempt_folder(Plan())), "cell")) as installed:
             hooks.install(installed)
-            hooks.begin(list(inputs))
+            for descriptor, _, _ in contents.open_for_writing():  # other tests' files, in this same process
+                journal.current.scope.leave_out(f"/proc/self/fd/{descriptor}")
+            hooks.begin([])
             yield
 
     def checkpoint(self):

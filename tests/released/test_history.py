@@ -28,8 +28,10 @@ def test_a_record_keeps_its_documented_fields(name):
     for field in ("status", "fidelity", "title", "started", "seconds", "runtime", "ram_limit", "notes"):
         assert now[field] == then[field]
     for ours, theirs in zip(now["attempts"], then["attempts"], strict=True):
-        for field in ("cause", "steps", "peak_ram", "peak_gpu", "knobs", "curve"):
+        for field in ("cause", "steps", "peak_ram", "peak_gpu", "curve"):
             assert ours[field] == theirs[field]
+        for knob, old in zip(ours["knobs"], theirs["knobs"], strict=True):
+            assert old.items() <= knob.items()  # fields may be added
         assert changes(ours) == changes(theirs)
         for field in ("summary", "advice", "evidence", "where") if theirs["diagnosis"] else ():
             assert ours["diagnosis"][field] == theirs["diagnosis"][field]
