@@ -3,12 +3,12 @@
 from __future__ import annotations
 
 import weakref
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import lightgbm
 
-if TYPE_CHECKING:
-    from colabguard.state.adapters import Adapters
+from colabguard.state import natives
+from colabguard.state.adapters import Adapters, Unmovable
 
 _NOT_SAVED = ("init_score", "position")
 
@@ -21,7 +21,6 @@ def adapt(adapters: Adapters) -> None:
 def _reduce_booster(booster: Any) -> Any:
     """Its pickle can only predict, and must not take the place of one that can train."""
     from colabguard.state import handles
-    from colabguard.state.adapters import Unmovable
 
     if "train_set" in vars(booster) and not handles.hand_over:
         raise Unmovable("a LightGBM Booster that is still training")
@@ -29,19 +28,15 @@ def _reduce_booster(booster: Any) -> Any:
 
 
 def _reduce(dataset: Any) -> Any:
-    from colabguard.state.natives import Saved
-
     attributes = {name: value for name, value in vars(dataset).items() if name != "_handle"}
     bins = None
     if dataset._handle is not None:
         fields = {name: dataset.get_field(name) for name in _NOT_SAVED}
-        bins = Saved(dataset.save_binary), fields, dataset.get_params()
+        bins = natives.Saved(dataset.save_binary), fields, dataset.get_params()
     return object.__new__, (type(dataset),), (attributes, bins), None, None, _put
 
 
 def _put(dataset: Any, state: tuple[dict[str, Any], Any]) -> None:
-    from colabguard.state import natives
-
     attributes, bins = state
     old = handle = vars(dataset).get("_handle")
     if bins is None:

@@ -3,12 +3,9 @@
 from __future__ import annotations
 
 import sys
-from typing import TYPE_CHECKING
 
 from colabguard.frameworks import _plain
-
-if TYPE_CHECKING:
-    from colabguard.state.adapters import Adapters
+from colabguard.state.adapters import Adapters
 
 
 def adapt(adapters: Adapters) -> None:

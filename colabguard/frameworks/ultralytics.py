@@ -2,19 +2,15 @@
 
 from __future__ import annotations
 
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from colabguard.frameworks import _plain
-
-if TYPE_CHECKING:
-    from colabguard.state.adapters import Adapters
+from colabguard.state.adapters import Adapters, Patcher
 
 _LOADER = "ultralytics.data.build.InfiniteDataLoader"
 
 
 def adapt(adapters: Adapters) -> None:
-    from colabguard.state.adapters import Patcher
-
     adapters.reducers[_LOADER] = lambda loader: _plain.reduce(loader, _at_rest(loader))
     adapters.patchers[_LOADER] = Patcher(_at_rest, lambda loader, state: vars(loader).update(state))
 

@@ -12,17 +12,15 @@ import os
 import threading
 import types
 from collections.abc import Callable, Iterator, Mapping
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import wandb
 
 from colabguard.files import journal
+from colabguard.probe import Probe
 from colabguard.sizing.names import kind_of
+from colabguard.state.adapters import FROZEN, Adapters, Unmovable
 from colabguard.system import faults
-
-if TYPE_CHECKING:
-    from colabguard.probe import Probe
-    from colabguard.state.adapters import Adapters
 
 _SERVICE = "WANDB_SERVICE"
 _REFUSALS = (wandb.Error, OSError, *faults.OF_VALUES)
@@ -68,8 +66,6 @@ def instrument(probe: Probe) -> None:
 
 
 def adapt(adapters: Adapters) -> None:
-    from colabguard.state.adapters import FROZEN
-
     for name, reducer in (("wandb_run.Run", _reduce_run), ("wandb_config.Config", _reduce_config)):
         adapters.reducers[f"wandb.sdk.{name}"] = reducer
         adapters.patchers[f"wandb.sdk.{name}"] = FROZEN
@@ -201,7 +197,6 @@ def _give_back(run: Any, exit_code: int | None = None, **_: Any) -> None:
 
 def _reduce_run(run: Any) -> Any:
     from colabguard.state import handles
-    from colabguard.state.adapters import Unmovable
 
     if run is wandb.run or run is _left_open.get("run"):
         return _reopen, (_open_run(),)

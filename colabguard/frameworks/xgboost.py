@@ -2,12 +2,12 @@
 
 from __future__ import annotations
 
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import xgboost
 
-if TYPE_CHECKING:
-    from colabguard.state.adapters import Adapters
+from colabguard.state import natives
+from colabguard.state.adapters import Adapters
 
 _FIELDS = ("label", "weight", "base_margin", "label_lower_bound", "label_upper_bound", "feature_weights")
 
@@ -20,10 +20,8 @@ def adapt(adapters: Adapters) -> None:
 
 
 def _reduce(matrix: Any) -> Any:
-    from colabguard.state.natives import Saved
-
     attributes = {name: value for name, value in vars(matrix).items() if name != "handle"}
-    state = attributes, Saved(matrix.save_binary), _digest(matrix)
+    state = attributes, natives.Saved(matrix.save_binary), _digest(matrix)
     return object.__new__, (type(matrix),), state, None, None, _put
 
 
@@ -40,8 +38,6 @@ def _digest(matrix: Any) -> int:
 
 
 def _put(matrix: Any, state: tuple[dict[str, Any], bytes, int]) -> None:
-    from colabguard.state import natives
-
     attributes, data, _ = state
     loaded = natives.load(data, lambda path: xgboost.DMatrix(path, silent=True, nthread=attributes.get("nthread")))
     handle = vars(loaded).pop("handle")

@@ -8,19 +8,17 @@ import importlib
 import inspect
 from collections.abc import Callable
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from colabguard.frameworks import _trainers
 from colabguard.frameworks.lightning import sizes
+from colabguard.probe import Probe
 from colabguard.records import Knob, Origin
 from colabguard.resume import loop_inputs, released, signatures
 from colabguard.resume.aspects import Aspect
 from colabguard.resume.calls import Call, State
 from colabguard.state import settings
 from colabguard.system import places
-
-if TYPE_CHECKING:
-    from colabguard.probe import Probe
 
 _TUNERS = {"LearningRateFinder", "BatchSizeFinder"}  # they run the loop on trial and wind it back
 

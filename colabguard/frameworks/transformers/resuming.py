@@ -12,19 +12,17 @@ import json
 import tempfile
 from collections.abc import Callable
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import torch
 
 from colabguard.frameworks import _trainers
 from colabguard.frameworks.transformers.sizes import base
+from colabguard.probe import Probe
 from colabguard.resume import signatures
 from colabguard.resume.aspects import Aspect
 from colabguard.resume.calls import Call
 from colabguard.state import settings
-
-if TYPE_CHECKING:
-    from colabguard.probe import Probe
 
 _SETTINGS = ("num_train_epochs", "max_steps", "learning_rate", "weight_decay", "optim", "lr_scheduler_type", "seed")
 _SETTINGS += ("data_seed", "warmup_steps", "warmup_ratio", "max_grad_norm", "adam_beta1", "adam_beta2")  # type: ignore[assignment]
