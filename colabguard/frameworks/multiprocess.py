@@ -2,9 +2,8 @@
 
 from __future__ import annotations
 
+import functools
+
 from colabguard.frameworks import multiprocessing
-from colabguard.probe import Probe
 
-
-def instrument(probe: Probe) -> None:
-    multiprocessing.instrument(probe, "multiprocess")
+instrument = functools.partial(multiprocessing.instrument, package="multiprocess")

@@ -14,7 +14,6 @@ import atexit
 import contextlib
 import dataclasses
 import faulthandler
-import functools
 import mmap
 import os
 import signal
@@ -209,6 +208,15 @@ class Probe:
         """Call back once the module is loaded. A hook that does not fit it costs its feature, never the user's run."""
         self._imports.when_imported(name, self.careful(f"watch this version of {name}")(callback))
 
+    def instrument(self, module: str, part: str) -> None:
+        """Put on the hooks of a part of frameworks/, such as "tensorflow.files", once that module is loaded."""
+
+        def put_on(_: ModuleType) -> None:
+            if instrument := getattr(libraries.load(part), "instrument", None):
+                instrument(self)
+
+        self.when_imported(module, put_on)
+
     @contextlib.contextmanager
     def careful(self, action: str) -> Iterator[None]:
         """Catch any exception, and tell the user what cannot be done. It is for reading a library's internals."""
@@ -266,13 +274,8 @@ def install(folder: str, role: Role) -> Probe:
         current.close()
     current = probe = Probe(folder, role)
     for name in libraries.names() if probe.hooked else ():
-        probe.when_imported(name, functools.partial(_instrument, probe, name))
+        probe.instrument(name, name)
     return probe
-
-
-def _instrument(probe: Probe, name: str, _: ModuleType) -> None:
-    if instrument := getattr(libraries.load(name), "instrument", None):
-        instrument(probe)
 
 
 def _after_fork() -> None:

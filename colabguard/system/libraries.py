@@ -20,6 +20,7 @@ def names() -> tuple[str, ...]:
 
 
 def load(name: str) -> ModuleType:
+    """Import a module of frameworks/, such as "keras" or "keras.state"."""
     return importlib.import_module(f"colabguard.frameworks.{name}")
 
 

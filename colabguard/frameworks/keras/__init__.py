@@ -2,11 +2,11 @@
 
 from __future__ import annotations
 
-import importlib
 import sys
 from typing import Any
 
 from colabguard.probe import Probe
+from colabguard.system import libraries
 
 
 def is_imported() -> bool:
@@ -17,13 +17,9 @@ def is_imported() -> bool:
 
 def instrument(probe: Probe) -> None:
     if is_imported():
-        _part("calls").instrument(probe)
+        libraries.load("keras.calls").instrument(probe)
 
 
 def adapt(adapters: Any) -> None:
-    _part("state").adapt(adapters)
-    _part("settings").adapt(adapters)
-
-
-def _part(name: str) -> Any:
-    return importlib.import_module(f"{__name__}.{name}")
+    libraries.load("keras.state").adapt(adapters)
+    libraries.load("keras.settings").adapt(adapters)

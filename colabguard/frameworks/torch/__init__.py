@@ -6,13 +6,11 @@ arguments apart, and second_pass.py runs it again unnoticed. Each part is import
 
 from __future__ import annotations
 
-import functools
-import importlib
-from types import ModuleType
 from typing import Any
 
 from colabguard.probe import Probe
 from colabguard.records.remedies import DropGraphs, ExpandSegments, NoForeach, Recompute, ReturnFreed, Split
+from colabguard.system import libraries
 
 _WATCHERS = ("watching.loaders", "watching.loader_passes", "watching.steps")
 # A model's call goes through the handlers of the watchers, and then through those of the remedies, in this order.
@@ -29,7 +27,7 @@ _REMEDIES = (
 def instrument(probe: Probe) -> None:
     # One at a time, so that a part that does not fit this version of PyTorch leaves the others working.
     for name in (*_WATCHERS, *(name for remedy, name in _REMEDIES if probe.plan.of(remedy))):
-        probe.when_imported("torch", functools.partial(_instrument, name, probe))
+        probe.instrument("torch", f"torch.{name}")
 
 
 # The hooks that one part has under the same name. frameworks/__init__.py describes them.
@@ -43,24 +41,16 @@ _HOOKS = {
 
 def __getattr__(name: str) -> Any:
     for part in (part for part, hooks in _HOOKS.items() if name in hooks):
-        return getattr(_part(part), name)
+        return getattr(libraries.load(f"torch.{part}"), name)
     raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
 
 
 def fit_object(obj: object, name: str, probe: Probe) -> bool:
     """Fit a loader or sampler that exists already, in place. False for any other object."""
-    _part("watching.optimizers").note(obj)
-    return _part("watching.loaders").fit_object(obj, name, probe)
+    libraries.load("torch.watching.optimizers").note(obj)
+    return libraries.load("torch.watching.loaders").fit_object(obj, name, probe)
 
 
 def adapt(adapters: Any) -> None:
-    _part("moving.state").adapt(adapters)
-    _part("moving.resuming").adapt(adapters)
-
-
-def _instrument(name: str, probe: Probe, _: ModuleType) -> None:
-    _part(name).instrument(probe)
-
-
-def _part(name: str) -> Any:
-    return importlib.import_module(f"{__name__}.{name}")
+    libraries.load("torch.moving.state").adapt(adapters)
+    libraries.load("torch.moving.resuming").adapt(adapters)
