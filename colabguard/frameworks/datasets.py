@@ -11,8 +11,9 @@ from colabguard.state.adapters import Adapters
 
 
 def adapt(adapters: Adapters) -> None:
-    adapters.setting("datasets:caching", datasets.is_caching_enabled, _put_caching)
-    adapters.setting("datasets:bars", datasets.are_progress_bars_disabled, _put_bars)
+    adapters.switch("datasets:caching", datasets.is_caching_enabled, datasets.enable_caching, datasets.disable_caching)
+    hide, show = datasets.disable_progress_bars, datasets.enable_progress_bars
+    adapters.switch("datasets:bars", datasets.are_progress_bars_disabled, hide, show)
     adapters.shapes[datasets.Dataset] = lambda rows: (rows.shape, tuple(rows.column_names))
     adapters.contents[datasets.Dataset] = lambda rows: (rows._data.table, rows._indices and rows._indices.table)
     adapters.contents[datasets.IterableDataset] = lambda rows: (rows._ex_iterable,)
@@ -27,12 +28,3 @@ def _stage_contents(stage: Any) -> list[Any]:
 def fit_object(obj: object, name: str, probe: Probe) -> bool:
     """A dataset holds no size of its own."""
     return issubclass(type(obj), datasets.Dataset)
-
-
-def _put_caching(enabled: Any) -> None:
-    (datasets.enable_caching if enabled else datasets.disable_caching)()
-
-
-def _put_bars(disabled: Any) -> None:
-    if disabled != datasets.are_progress_bars_disabled():
-        (datasets.disable_progress_bars if disabled else datasets.enable_progress_bars)()

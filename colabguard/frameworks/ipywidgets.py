@@ -2,17 +2,10 @@
 
 from __future__ import annotations
 
-from typing import Any
-
 import ipywidgets
 
-from colabguard.state.adapters import Adapters, Unmovable
+from colabguard.state.adapters import Adapters
 
 
 def adapt(adapters: Adapters) -> None:
-    adapters.reducers[ipywidgets.Widget] = _refuse
-
-
-def _refuse(_: Any) -> Any:
-
-    raise Unmovable("a widget")
+    adapters.refuse(ipywidgets.Widget, "a widget")

@@ -38,17 +38,9 @@ def adapt(adapters: Adapters) -> None:
     adapters.restorers[np.random.Generator] = Restorer(
         lambda rng: rng.bit_generator.state, lambda rng, state: setattr(rng.bit_generator, "state", state)
     )
-    adapters.setting("numpy:random", _random_state, _put_random_state, random=True)
+    adapters.setting("numpy:random", lambda: np.random.get_state(legacy=False), np.random.set_state, random=True)
     adapters.setting("numpy:errors", np.geterr, lambda errors: np.seterr(**errors))
     adapters.setting("numpy:printing", np.get_printoptions, lambda options: np.set_printoptions(**options))
-
-
-def _random_state() -> Any:
-    return np.random.get_state(legacy=False)
-
-
-def _put_random_state(state: Any) -> None:
-    np.random.set_state(state)
 
 
 def _contents(array: Any) -> Iterable[Any]:

@@ -2,12 +2,13 @@
 
 from __future__ import annotations
 
+import contextlib
 import functools
 import math
 import re
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, NoReturn
 
 if TYPE_CHECKING:  # guarded scripts import this module, perhaps in an environment without our dependencies
     from colabguard.state.memory import Span
@@ -121,6 +122,30 @@ class Adapters:
     def setting(self, name: str, get: Callable[[], Any], put: Callable[[Any], object], *, random: bool = False) -> None:
         """`name` is "module:what". It is read and applied only once that module is imported."""
         self.settings[name] = Setting(name.partition(":")[0], get, put, random)
+
+    def setting_if_other(self, name: str, get: Callable[[], Any], put: Callable[[Any], object]) -> None:
+        """Add a setting that is put only where it differs, because putting it has side effects."""
+
+        def put_if_other(value: Any) -> None:
+            # PyTorch refuses to read its older TF32 switches once the newer ones disagree with them.
+            with contextlib.suppress(RuntimeError):
+                if get() == value:
+                    return
+            put(value)
+
+        self.setting(name, get, put_if_other)
+
+    def switch(self, name: str, is_on: Callable[[], bool], on: Callable[[], object], off: Callable[[], object]) -> None:
+        """Add a setting that one function turns on and another turns off."""
+        self.setting_if_other(name, is_on, lambda wanted: on() if wanted else off())
+
+    def refuse(self, cls: type, what: str) -> None:
+        """Say that objects of this class cannot move. `what` completes "it holds"."""
+
+        def reduce(_: object) -> NoReturn:
+            raise Unmovable(what)
+
+        self.reducers[cls] = reduce
 
     def span_of(self, obj: object) -> Span | None:
         find = self.spans.lookup()(type(obj))

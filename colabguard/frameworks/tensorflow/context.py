@@ -23,7 +23,8 @@ def adapt(adapters: Adapters) -> None:
     adapters.setting(
         "tensorflow:tf32", experimental.tensor_float_32_execution_enabled, experimental.enable_tensor_float_32_execution
     )
-    adapters.setting("tensorflow:deterministic", framework.is_op_determinism_enabled, _put_deterministic)
+    on, off = framework.enable_op_determinism, framework.disable_op_determinism
+    adapters.switch("tensorflow:deterministic", framework.is_op_determinism_enabled, on, off)
     adapters.setting("tensorflow:jit", lambda: context.context()._optimizer_jit, _put_jit)
 
 
@@ -100,10 +101,6 @@ def _put_generator(state: Any) -> None:
         generator.reset(state[0])
     elif state:
         tf.random.set_global_generator(tf.random.Generator.from_state(*state))
-
-
-def _put_deterministic(on: bool) -> None:
-    (framework.enable_op_determinism if on else framework.disable_op_determinism)()
 
 
 def _put_jit(on: bool | None) -> None:

@@ -47,7 +47,7 @@ def adapt(adapters: Adapters) -> None:
     reducers[mutable] = lambda table: (_mutable_table, (*_entries(table), table._default_value))
     patchers[mutable] = Patcher(_entries, _refill)
     for cls, what in _UNMOVABLE.items():
-        reducers[cls] = lambda _, what=what: _refuse(what)
+        adapters.refuse(cls, what)
     immutable = (tf.Tensor, tf.DType, tf.TensorShape, tf.TypeSpec, tf.lookup.StaticHashTable, tf.distribute.Strategy)
     for cls in (*immutable, Function, *_UNMOVABLE):
         patchers[cls] = FROZEN
@@ -65,10 +65,6 @@ def instances(cls: type) -> list[Any]:
         classes.extend(type.__subclasses__(each))
     found = {id(obj): obj for obj in (*_arrived, *gc.get_referrers(*classes)) if cls in type(obj).__mro__}
     return list(found.values())
-
-
-def _refuse(what: str) -> Any:
-    raise Unmovable(what)
 
 
 def _values(source: Any) -> tuple[Any, ...]:

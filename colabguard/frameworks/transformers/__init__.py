@@ -39,16 +39,12 @@ def fit_object(obj: object, name: str, probe: Probe) -> bool:
 
 
 def adapt(adapters: Adapters) -> None:
-    adapters.setting("transformers:bars", lambda: _logging().is_progress_bar_enabled(), _put_bars)
+    show, hide = lambda: _logging().enable_progress_bar(), lambda: _logging().disable_progress_bar()
+    adapters.switch("transformers:bars", lambda: _logging().is_progress_bar_enabled(), show, hide)
 
 
 def _logging() -> Any:
     return sys.modules["transformers.utils.logging"]
-
-
-def _put_bars(enabled: bool) -> None:
-    if enabled != _logging().is_progress_bar_enabled():
-        (_logging().enable_progress_bar if enabled else _logging().disable_progress_bar)()
 
 
 def _call(part: str, probe: Probe, module: ModuleType) -> None:

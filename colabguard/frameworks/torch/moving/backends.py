@@ -18,7 +18,7 @@ _awaiting_cuda: dict[str, Any] = {"device": 0, "fractions": {}}  # what they wil
 
 def adapt(adapters: Adapters) -> None:
     def setting(name: str, get: Any, put: Any) -> None:
-        adapters.setting(f"torch:{name}", get, functools.partial(_put_if_other, get, put))
+        adapters.setting_if_other(f"torch:{name}", get, put)
 
     def flag(name: str, owner: Any, attribute: str) -> None:
         setting(name, *(functools.partial(access, owner, attribute) for access in (getattr, setattr)))
@@ -35,16 +35,6 @@ def adapt(adapters: Adapters) -> None:
     adapters.setting("torch:fp32 precision", _precisions, _put_precisions)  # after the older switches for the same
     setting("cuda device", _device, _put_device)
     setting("cuda fractions", _fractions, _put_fractions)
-
-
-def _put_if_other(get: Any, put: Any, value: Any) -> None:
-    """PyTorch refuses to read its older TF32 switches once the newer ones disagree with them."""
-    try:
-        if get() == value:
-            return
-    except RuntimeError:
-        pass
-    put(value)
 
 
 def _backend(path: str) -> Any:

@@ -48,7 +48,7 @@ def adapt(adapters: Adapters) -> None:
     patchers[torch.nn.Module] = patchers[torch.optim.Optimizer] = ATTRIBUTES
     reducers[torch.utils.data.DataLoader] = _reduce_loader
     patchers[torch.utils.data.DataLoader] = Patcher(_loader_state, _put_loader_state, shallow=True)
-    reducers[torch.utils.data.dataloader._BaseDataLoaderIter] = _refuse_iterator
+    adapters.refuse(torch.utils.data.dataloader._BaseDataLoaderIter, "a DataLoader's iterator")
 
     reducers["torch.amp.grad_scaler.GradScaler"] = _reduce_scaler
 
@@ -60,10 +60,11 @@ def adapt(adapters: Adapters) -> None:
     adapters.setting("torch:cuda random", devices.random_states, devices.put_random_states, random=True)
     adapters.setting("torch:dtype", torch.get_default_dtype, torch.set_default_dtype)
     adapters.setting("torch:device", _default_device, torch.set_default_device)
-    adapters.setting("torch:threads", torch.get_num_threads, _put_threads)
+    # Setting it starts a thread pool, which rules out a later fork.
+    adapters.setting_if_other("torch:threads", torch.get_num_threads, torch.set_num_threads)
     adapters.setting("torch:grad", torch.is_grad_enabled, torch.set_grad_enabled)
     adapters.setting("torch:anomaly", torch.is_anomaly_enabled, torch.set_anomaly_enabled)
-    adapters.setting("torch:deterministic", _deterministic, _put_deterministic)
+    adapters.setting_if_other("torch:deterministic", _deterministic, _put_deterministic)  # which imports the compiler
     printing = torch._tensor_str.PRINT_OPTS
     adapters.setting("torch:printing", lambda: dict(vars(printing)), vars(printing).update)
     backends.adapt(adapters)
@@ -298,10 +299,6 @@ def _reduce_loader(loader: Any) -> Any:
     return _instance, (type(loader),), _loader_state(loader), None, None, _put_loader_state
 
 
-def _refuse_iterator(_: Any) -> Any:
-    raise Unmovable("a DataLoader's iterator")
-
-
 def _put_random(state: bytes) -> None:
     torch.set_rng_state(torch.tensor(list(state), dtype=torch.uint8, device="cpu"))
 
@@ -311,15 +308,9 @@ def _default_device() -> Any:
     return context and context.device
 
 
-def _put_threads(count: int) -> None:
-    if count != torch.get_num_threads():  # setting it starts a thread pool, which rules out a later fork
-        torch.set_num_threads(count)
-
-
 def _deterministic() -> tuple[bool, bool]:
     return torch.are_deterministic_algorithms_enabled(), torch.is_deterministic_algorithms_warn_only_enabled()
 
 
 def _put_deterministic(mode: tuple[bool, bool]) -> None:
-    if mode != _deterministic():  # the setter imports the compiler
-        torch.use_deterministic_algorithms(mode[0], warn_only=mode[1])
+    torch.use_deterministic_algorithms(mode[0], warn_only=mode[1])
