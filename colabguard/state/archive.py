@@ -14,7 +14,7 @@ import mmap
 import os
 import struct
 import weakref
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from pathlib import Path
 from typing import IO, Any
 
@@ -120,7 +120,7 @@ class Archive:
 
     def verify(self) -> None:
         for offset, size, expected in sorted(self.pieces):
-            if xxhash.xxh3_64_intdigest(self._read(offset, size)) != expected:
+            if xxhash.xxh3_64_intdigest(self.read(offset, size)) != expected:
                 raise Damaged("its checksum does not match")
 
     def payload(self) -> IO[bytes]:
@@ -149,7 +149,7 @@ class Archive:
             raise Damaged("it is cut short")
         self._file.seek(position)
 
-    def _read(self, offset: int, size: int) -> bytearray:
+    def read(self, offset: int, size: int) -> bytearray:
         self.read_into(offset, memoryview(data := bytearray(size)))
         return data
 
@@ -168,10 +168,10 @@ class Archive:
         footer_at = self._file.seek(0, os.SEEK_END) - _FOOTER.size
         if footer_at < 0:
             raise Damaged("it is cut short")
-        checksum, length, magic = _FOOTER.unpack(self._read(footer_at, _FOOTER.size))
+        checksum, length, magic = _FOOTER.unpack(self.read(footer_at, _FOOTER.size))
         if magic != _MAGIC or length > footer_at:
             raise Damaged("it is cut short")
-        text = self._read(footer_at - length, length)
+        text = self.read(footer_at - length, length)
         if xxhash.xxh3_64_intdigest(text) != checksum:
             raise Damaged("its checksum does not match")
         index = json.loads(text)
@@ -188,11 +188,5 @@ class _Stored(Bytes):
         if target.on_host:
             self._archive.read_into(self._offset, memory_at(target.address + start, self.size))
             return
-        for offset, chunk in self._chunks():
-            target.write(start + offset, chunk)
-
-    def _chunks(self) -> Iterator[tuple[int, memoryview]]:
         for offset in range(0, self.size, CHUNK):
-            chunk = memoryview(bytearray(min(CHUNK, self.size - offset)))
-            self._archive.read_into(self._offset + offset, chunk)
-            yield offset, chunk
+            target.write(start + offset, self._archive.read(self._offset + offset, min(CHUNK, self.size - offset)))

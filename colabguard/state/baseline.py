@@ -48,15 +48,14 @@ class Baseline:
         self._patchers_for = patchers.lookup()
         self.regions = self._find_regions()
         self._index_regions()
-        self._start_digests()
-        self.states = [[self._state(obj, each) for each in self._patchers_for(obj)] for obj in self.table]
+        with self._digesting():
+            self.states = [[self._state(obj, each) for each in self._patchers_for(obj)] for obj in self.table]
         self.variables = {
             (scope, name): value
             for scope in inputs.scopes
             for name, value in scopes.variables(scope, home.namespace).items()
         }
         self.variables |= {key: scopes.get(key, home.namespace) for key in inputs.ends if key[0] not in inputs.scopes}
-        del self._digester
 
     def refer(self, obj: Any) -> Any:
         """The persistent id of what the kernel has too; None for the rest."""
@@ -79,15 +78,12 @@ class Baseline:
         self._names |= self.home.names()
         self._replaced = {}
         self._drop_moved_regions()
-        self._start_digests()
-        try:
+        with self._digesting():
             while True:  # an object that goes back anew changes those that hold it
                 replaced = len(self._replaced)
                 patches = list(self._patches())
                 if len(self._replaced) == replaced:
                     break
-        finally:
-            del self._digester
         yield from self._variables(assigned)
         yield from (("replace", position, self.table[position]) for position in self._replaced.values())
         yield from patches
@@ -103,8 +99,7 @@ class Baseline:
     def everything(self) -> Iterator[tuple[Any, ...]]:
         """The whole state as changes, so that applying them later undoes what came between."""
         yield "rewind", None
-        self._start_digests()
-        try:
+        with self._digesting():
             for position, (obj, states) in enumerate(zip(self.table, self.states, strict=True)):
                 for number, (patcher, state) in enumerate(zip(self._patchers_for(obj), states, strict=False)):
                     if state is None:
@@ -116,8 +111,6 @@ class Baseline:
                     elif (reduced := self._reduced(obj))[1] is not None:
                         yield "only", position, state[2]
                         yield "state", position, *reduced[1:], []
-        finally:
-            del self._digester
         for region in self.regions:
             if region.span.writable:
                 yield "memory", region.anchor, 0, Excerpt(region.span, 0, region.span.size)
@@ -125,13 +118,10 @@ class Baseline:
     def fingerprints(self) -> list[int]:
         """For each object, a digest of its state that another kernel would compute alike. Take them before the cell."""
         digester = Digester(self.refer)
-        self._start_digests()
-        try:
+        with self._digesting():
             return [
                 digester.of_parts(self._held(*each, digester)) for each in zip(self.table, self.states, strict=True)
             ]
-        finally:
-            del self._digester
 
     def _held(self, obj: Any, states: list[Any], digester: Digester) -> Iterator[Any]:
         cls = type(obj)
@@ -228,13 +218,20 @@ class Baseline:
             state = dict(obj.__dict__)
         return (function, arguments, list(items or ()), list(pairs or ())), state, setter
 
-    def _start_digests(self) -> None:
+    @contextlib.contextmanager
+    def _digesting(self) -> Iterator[None]:
+        """Keep a pickler for `_digest` and `_reduced` during one pass."""
+
         def refer(obj: Any) -> Any:
             known = self.refer(obj)
             return obj.hashes() if known is None and issubclass(type(obj), Span) else known
 
         self._hasher = _Hasher()
         self._digester = Pickler(self._hasher, self.home.namespace, refer, dry=True)  # type: ignore[arg-type]
+        try:
+            yield
+        finally:
+            del self._digester
 
     def digest(self, value: Any, like: int | None = None) -> int:
         """Equal for equal values in any process. `like` is one to compare it with, perhaps of an earlier format."""
@@ -242,11 +239,8 @@ class Baseline:
 
     def pickled_digest(self, value: Any) -> int:
         """Equal for values that pickle alike. Formats 1 and 2 stored these."""
-        self._start_digests()
-        try:
+        with self._digesting():
             return self._digest(value)
-        finally:
-            del self._digester
 
     def _digest(self, value: Any) -> int:
         self._hasher.state.reset()

@@ -6,6 +6,7 @@ A fork needs the table alone.
 
 from __future__ import annotations
 
+import bisect
 import contextlib
 import itertools
 import re
@@ -232,12 +233,9 @@ class _Walk:
         owners = {id(span.owner) for span in spans}
         _drop_temporaries(objects, owners)
         kept = [position for position, obj in enumerate(objects) if obj is not None]
-        before = [0]
-        for obj in objects:
-            before.append(before[-1] + (obj is not None))
         inputs = self._inputs
         inputs.table = [objects[position] for position in kept]
-        inputs.ends = {key: before[end] for key, end in inputs.ends.items()}
+        inputs.ends = {key: bisect.bisect_left(kept, end) for key, end in inputs.ends.items()}
         inputs.parkable = [(number, span) for number, span in enumerate(spans) if isinstance(span, DeviceSpan)]
         return inputs, spans, kept
 

@@ -64,20 +64,14 @@ def of_module(name: str) -> Iterator[str]:
 
 def owner(scope: str) -> Any:
     module, _, path = scope.partition(":")
-    found = sys.modules.get(module) or quiet_import(module)
-    for part in filter(None, path.split(".")):
-        found = getattr(found, part)
-    return found
-
-
-def quiet_import(name: str) -> types.ModuleType:
-    """Import what the other side has imported already, and has shown the output of."""
-    with muted():
-        return importlib.import_module(name)
+    if not (found := sys.modules.get(module)):
+        with muted():  # the other side has imported it already, and has shown the output
+            found = importlib.import_module(module)
+    return functools.reduce(getattr, filter(None, path.split(".")), found)
 
 
 def try_import(name: str, again: bool = False) -> bool:
-    """The same, or a reload. False if it fails: a cell that needs the module will then say so in its own words."""
+    """Import or reload in silence. False if it fails: a cell that needs the module will say so in its own words."""
     if sys.modules.get(name) and not again:
         return True
     with faults.tolerated(f"importing {name}"), contextlib.suppress(SystemExit), muted():
