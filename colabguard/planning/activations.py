@@ -2,8 +2,6 @@
 
 from __future__ import annotations
 
-from dataclasses import replace
-
 from colabguard.planning import measured
 from colabguard.planning.case import Case
 from colabguard.planning.measured import Measured
@@ -22,7 +20,7 @@ def propose(case: Case) -> Case | Decision:
         samples = 1  # the batch will be split, and perhaps even one sample needs them
     if found.need.fits(samples) or not (choices := _choices(case, found, samples)):
         return case
-    case = replace(case, remedies=(*case.remedies, *choices[0]))
+    case = case.adding(*choices[0])
     return case.retry(found.knob) if found.adding(*choices[0]).fits() else case
 
 

@@ -2,8 +2,6 @@
 
 from __future__ import annotations
 
-from dataclasses import replace
-
 from colabguard.planning.case import SETTLED_BY, Case
 from colabguard.records import Cause, units
 from colabguard.records.holders import Buffer, Holders
@@ -56,7 +54,7 @@ def _caches_to_disk(case: Case, caches: list[Buffer], seen: Holders, capacity: i
     if not CacheOnDisk.has_room(need, free := min(each.disk for each in caches)):
         return case.noting(f"cache() needs about {units.size(need)}, and the disk has only {units.size(free)} free.")
     moved = CacheOnDisk(int(NOTABLE * capacity))
-    return case if case.plan.of(CacheOnDisk) else replace(case, remedies=(*case.remedies, moved))
+    return case if case.plan.of(CacheOnDisk) else case.adding(moved)
 
 
 def _shortened(case: Case, shuffle: Buffer, budget: int) -> Case:
@@ -65,5 +63,4 @@ def _shortened(case: Case, shuffle: Buffer, budget: int) -> Case:
     new = min(most, budget // shuffle.each) if shuffle.each else most
     if shuffle.length < 2:
         return case
-    others = (each for each in case.remedies if each not in earlier)
-    return replace(case, remedies=(*others, ShorterShuffle(shuffle.written, max(new, 1), shuffle.each)))
+    return case.adding(ShorterShuffle(shuffle.written, max(new, 1), shuffle.each), replacing=earlier)

@@ -111,6 +111,9 @@ class Case:
             added.append(companions.keeping_total(size))
         return replace(self, remedies=(*kept, *added))
 
+    def adding(self, *remedies: Remedy, replacing: Sequence[Remedy] = ()) -> Case:
+        return replace(self, remedies=(*(each for each in self.remedies if each not in replacing), *remedies))
+
     def noting(self, text: str) -> Case:
         return replace(self, notes=(*self.notes, text))
 

@@ -2,8 +2,6 @@
 
 from __future__ import annotations
 
-from dataclasses import replace
-
 from colabguard.planning.case import Case
 from colabguard.records import Cause
 from colabguard.records.facts import OutputsOnCard
@@ -20,4 +18,4 @@ def propose(case: Case) -> Case | Decision:
         return case
     if piles[-1].held < NOTABLE * Shortage.of(case.attempt, None).capacity:
         return case
-    return replace(case, remedies=(*case.remedies, OffloadOutputs(piles[-1].held))).retry()
+    return case.adding(OffloadOutputs(piles[-1].held)).retry()

@@ -2,8 +2,6 @@
 
 from __future__ import annotations
 
-from dataclasses import replace
-
 from colabguard.planning import measured
 from colabguard.planning.case import Case
 from colabguard.records.plan import Decision
@@ -19,5 +17,5 @@ def propose(case: Case) -> Case | Decision:
     remedy = NoForeach(found.need.step.temporaries - found.need.step.lean_temporaries)
     if remedy.saves <= 0 or found.adding(remedy).need.fixed > found.need.capacity:
         return case
-    case = replace(case, remedies=(*case.remedies, remedy))
+    case = case.adding(remedy)
     return case.retry(found.knob) if found.adding(remedy).fits() else case

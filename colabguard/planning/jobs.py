@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import math
-from dataclasses import replace
 
 from colabguard.planning.case import SETTLED_BY, Case
 from colabguard.records import Cause
@@ -35,6 +34,5 @@ def propose(case: Case) -> Case | Decision:
     fitting = (shortage.capacity - (attempt.peak_ram - held)) // each
     # The try after this one is the last, with the fewest. The square root loses least, whichever of them fits.
     most = pool.least if earlier else max(min(fitting, round(math.sqrt(now)), now - 1, attempt.room.cpus), pool.least)
-    others = (remedy for remedy in case.remedies if remedy not in earlier)
     fewer = FewerJobs(pool.name, pool.place, most, each * (pool.size - max(most, 1)))
-    return replace(case, remedies=(*others, fewer)).retry()
+    return case.adding(fewer, replacing=earlier).retry()

@@ -2,8 +2,6 @@
 
 from __future__ import annotations
 
-from dataclasses import replace
-
 from colabguard.planning import measured
 from colabguard.planning.case import Case
 from colabguard.records import Cause
@@ -22,4 +20,4 @@ def propose(case: Case) -> Case | Decision:
     found = measured.latest(case)
     if not (in_pieces and found and found.need.fits(found.samples)):
         return case
-    return replace(case, remedies=(*case.remedies, ExpandSegments(unusable))).retry(found.knob)
+    return case.adding(ExpandSegments(unusable)).retry(found.knob)

@@ -28,7 +28,7 @@ def propose(case: Case) -> Case | Decision:
     if saves < NOTABLE * shortage.capacity:
         return case
     remedy = DropGraphs(site, saves)
-    case = replace(case, remedies=(*case.remedies, remedy))
+    case = case.adding(remedy)
     too_large = found and found.need.step.without_graph and not found.adding(remedy).fits()
     return case if too_large and case.diagnosis.curable else case.retry(found.knob if found else None)
 
