@@ -6,9 +6,9 @@ Planning proposes a remedy. A framework applies it in the guarded process, and c
 from __future__ import annotations
 
 from dataclasses import dataclass
-from typing import ClassVar
+from typing import Any, ClassVar
 
-from colabguard.records import Kind, Knob, Phase
+from colabguard.records import Change, Fidelity, Kind, Knob, Phase
 from colabguard.records.codec import Variant
 from colabguard.records.holders import Buffer, Pool
 
@@ -24,6 +24,12 @@ class Remedy(Variant):
     def limit(self, knob: Knob) -> int:
         """The value that it allows the knob."""
         return knob.value
+
+    def applied(self, what: str, reason: str, edit: str, place: str = "", **cost: Any) -> Change:
+        """The Change that confirms a remedy which is no size and keeps the result. `cost` is its timer or seconds."""
+        return Change(
+            what, place, 0, 1, Fidelity.EQUIVALENT, reason, edit=edit, saves=getattr(self, "saves", 0), **cost
+        )
 
 
 @dataclass(frozen=True)

@@ -12,7 +12,7 @@ from colabguard.frameworks import _trainers
 from colabguard.frameworks.torch.batches import tensors
 from colabguard.frameworks.torch.remedies.stopwatch import Stopwatch
 from colabguard.probe import Gauge, Probe
-from colabguard.records import Change, Fidelity, facts
+from colabguard.records import facts
 from colabguard.records.remedies import OffloadOutputs
 
 
@@ -61,9 +61,9 @@ def _offload(probe: Probe, module: Any) -> None:
         written, trainer.args.eval_accumulation_steps = trainer.args.eval_accumulation_steps, 1
         name, place = _trainers.named(trainer, "trainer")
         reason, edit = "the same outputs are gathered in RAM", "set eval_accumulation_steps=1 in TrainingArguments"
-        what, saves = f"{name} moves its evaluation's outputs off the GPU", probe.plan.of(OffloadOutputs)[-1].saves
+        what = f"{name} moves its evaluation's outputs off the GPU"
         timer = OffloadOutputs.timer(name)
-        probe.changed(Change(what, place, 0, 1, Fidelity.EQUIVALENT, reason, edit=edit, saves=saves, timer=timer))
+        probe.changed(probe.plan.of(OffloadOutputs)[-1].applied(what, reason, edit, place, timer=timer))
         running.append((Stopwatch(probe, timer), trainer.args.device))
         try:
             return original(trainer, *args, **kwargs)

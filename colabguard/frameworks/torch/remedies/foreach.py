@@ -10,7 +10,6 @@ from torch.optim.optimizer import register_optimizer_step_post_hook, register_op
 
 from colabguard.frameworks.torch.remedies.stopwatch import Stopwatch
 from colabguard.probe import Probe
-from colabguard.records import Change, Fidelity
 from colabguard.records.remedies import NoForeach
 
 
@@ -21,8 +20,8 @@ def instrument(probe: Probe) -> None:
     def report(name: str) -> Stopwatch:
         what, edit = f"{name} updates one parameter at a time", f"pass foreach=False to {name}"
         timer = NoForeach.timer(name)
-        reason, saves = "the same update is made, a little more slowly", probe.plan.of(NoForeach)[-1].saves
-        probe.changed(Change(what, "", 0, 1, Fidelity.EQUIVALENT, reason, edit=edit, saves=saves, timer=timer))
+        reason = "the same update is made, a little more slowly"
+        probe.changed(probe.plan.of(NoForeach)[-1].applied(what, reason, edit, timer=timer))
         return Stopwatch(probe, timer)
 
     def before(optimizer: Any, *_: Any) -> None:

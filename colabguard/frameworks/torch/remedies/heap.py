@@ -9,7 +9,6 @@ from torch.compiler import is_compiling
 from torch.optim.optimizer import register_optimizer_step_post_hook
 
 from colabguard.probe import Probe
-from colabguard.records import Change, Fidelity
 from colabguard.records.remedies import ReturnFreed
 from colabguard.system.memory import trim_heap
 from colabguard.system.procfs import statm
@@ -66,12 +65,10 @@ def fix_threshold(threshold: int = ReturnFreed.THRESHOLD) -> None:
 def instrument(probe: Probe) -> None:
     fix_threshold()
     probe.on_close(lambda: fix_threshold(_LEARNED))  # glibc cannot be told to learn it again
-    reason, saves = "freed memory goes back at once, which takes some time", probe.plan.of(ReturnFreed)[-1].saves
+    reason = "freed memory goes back at once, which takes some time"
     edit = f"call ctypes.CDLL(None).mallopt({_MMAP_THRESHOLD}, {ReturnFreed.THRESHOLD}) first"
     what, charged = "the heap keeps no large blocks", os.times().system
-    probe.changed(
-        Change(what, "", 0, 1, Fidelity.EQUIVALENT, reason, edit=edit, saves=saves, timer=ReturnFreed.timer())
-    )
+    probe.changed(probe.plan.of(ReturnFreed)[-1].applied(what, reason, edit, timer=ReturnFreed.timer()))
 
     def charge(*_: object) -> None:
         """Count the system's time, most of which goes to mapping the pages again."""

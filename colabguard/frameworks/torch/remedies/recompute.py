@@ -18,7 +18,7 @@ from colabguard.frameworks.torch.remedies.stopwatch import Stopwatch
 from colabguard.knobs import sinks
 from colabguard.probe import Probe
 from colabguard.probe.trampoline import trampoline
-from colabguard.records import Change, Fidelity
+from colabguard.records import Change
 from colabguard.records.remedies import Recompute
 from colabguard.system.nested import TooDeep
 
@@ -150,5 +150,4 @@ def _change(model: Module, remedy: Recompute) -> Change:
         edit = f"call each {block} as torch.utils.checkpoint.checkpoint(block, x, use_reentrant=False)"
     what = f"{type(model).__name__} recomputes its activations"
     reason = "the same activations are computed twice, which costs one more forward pass a step"
-    timer = remedy.timer(type(model).__name__)
-    return Change(what, sinks.here(), 0, 1, Fidelity.EQUIVALENT, reason, edit=edit, saves=remedy.saves, timer=timer)
+    return remedy.applied(what, reason, edit, sinks.here(), timer=remedy.timer(type(model).__name__))

@@ -8,7 +8,6 @@ import os
 import torch
 
 from colabguard.probe import Probe
-from colabguard.records import Change, Fidelity
 from colabguard.records.remedies import ExpandSegments
 
 _SETTING = "expandable_segments"
@@ -32,5 +31,5 @@ def instrument(probe: Probe) -> None:
     configure(f"{_SETTING}:True")
     probe.on_close(lambda: configure(f"{_SETTING}:False"))
     edit = f"set PYTORCH_CUDA_ALLOC_CONF={_SETTING}:True before importing torch"
-    reason, saves = "only the tensors' places change", probe.plan.of(ExpandSegments)[-1].saves
-    probe.changed(Change("the GPU's segments can grow", "", 0, 1, Fidelity.EQUIVALENT, reason, edit=edit, saves=saves))
+    what, reason = "the GPU's segments can grow", "only the tensors' places change"
+    probe.changed(probe.plan.of(ExpandSegments)[-1].applied(what, reason, edit))

@@ -18,7 +18,7 @@ from colabguard.frameworks.torch.calls import Handler, ModelCall, Seam
 from colabguard.frameworks.torch.freeing import forget
 from colabguard.knobs import sinks
 from colabguard.probe import Probe
-from colabguard.records import Change, Fidelity, facts
+from colabguard.records import facts
 from colabguard.records.remedies import DropGraphs
 
 
@@ -47,9 +47,7 @@ class Dropper(Handler):
     def _report(self, model: Module, remedy: DropGraphs) -> None:
         what, place = f"{type(model).__name__} keeps no graph", sinks.here()
         reason, edit = "no backward pass used those graphs", f"put the call on {place} under `with torch.no_grad():`"
-        self._probe.changed(
-            Change(what, place, 0, 1, Fidelity.EQUIVALENT, reason, edit=edit, saves=remedy.saves, seconds=0)
-        )
+        self._probe.changed(remedy.applied(what, reason, edit, place, seconds=0))
 
     def _wanted(self, remedy: DropGraphs, on_card: bool, _: Any) -> None:
         """End the attempt for lack of the memory that the graph would have taken."""
