@@ -19,8 +19,6 @@ from colabguard.probe import Probe
 from colabguard.records import Origin, events, facts
 from colabguard.system.places import BOOT, describe
 
-__all__ = ["fit_argv", "fit_command", "preview", "spans_nodes"]
-
 _UNKNOWN = "\0"  # stands for a word that only the shell can expand
 _OUTPUT = re.compile(r"-o|-*(?:\w+[-_.])*(?:out|output|outfile|save|dump|export|results?|report)(?:[-_]\w+)*")
 _LONGEST_ARGUMENT = 120_000  # Linux allows 128 KiB

@@ -14,6 +14,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from colabguard.knobs.source import parse
+from colabguard.knobs.values import names_in
 from colabguard.probe import Probe
 from colabguard.records import Change, Fidelity, Knob, Origin, facts
 from colabguard.sizing.names import kind_of, phase_of
@@ -95,10 +96,6 @@ def syntax_of(function: Any) -> ast.AST | None:
     with contextlib.suppress(OSError, TypeError):
         return parse(textwrap.dedent(inspect.getsource(function.__code__)))
     return None
-
-
-def names_in(node: ast.AST, context: type = ast.Load) -> set[str]:
-    return {each.id for each in ast.walk(node) if isinstance(each, ast.Name) and isinstance(each.ctx, context)}
 
 
 def operands_in(tree: ast.AST) -> set[str]:

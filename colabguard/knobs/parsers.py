@@ -7,12 +7,12 @@ import sys
 from collections.abc import Callable
 from typing import Any
 
+from colabguard.knobs import sinks
 from colabguard.knobs.fitting import fit_once, knob_at
 from colabguard.knobs.flags import COMMAND_LINE, retract_b
 from colabguard.probe import Probe
 from colabguard.records import Origin, facts
 from colabguard.sizing.names import kind_of
-from colabguard.system.places import describe, users_frame
 
 
 def watch_parsers(probe: Probe) -> None:
@@ -41,8 +41,8 @@ def _argparse(probe: Probe, argparse: Any) -> None:
 
     def adding(original: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
         action = original(*args, **kwargs)
-        if type(getattr(action, "default", None)) in (int, str) and (frame := users_frame()):
-            places[action.dest] = describe(frame.f_code.co_filename, frame.f_lineno)
+        if type(getattr(action, "default", None)) in (int, str) and (place := sinks.here()):
+            places[action.dest] = place
         return action
 
     def parsing(original: Callable[..., Any], parser: Any, /, *args: Any, **kwargs: Any) -> Any:

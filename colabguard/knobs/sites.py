@@ -8,7 +8,7 @@ from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from typing import Any
 
-from colabguard.knobs.values import labels, value_of
+from colabguard.knobs.values import labels, names_in, value_of
 from colabguard.sizing.names import kind_of, phase_of
 
 Keys = tuple[str, ...]
@@ -76,7 +76,7 @@ class _Finder:
             case ast.alias(name, alias):
                 self.names[alias or name] = None
             case ast.ListComp() | ast.SetComp() | ast.DictComp() | ast.GeneratorExp():
-                self.names = self.names.new_child(dict.fromkeys(_bound(node)))
+                self.names = self.names.new_child(dict.fromkeys(names_in(node, ast.Store)))
                 self.children(node, keys, owner)
                 self.names = self.names.parents
             case _:
@@ -176,7 +176,3 @@ def _choices(node: ast.expr) -> Iterator[ast.expr]:
             return
     for part in parts:
         yield from _choices(part)
-
-
-def _bound(node: ast.AST) -> Iterator[str]:
-    return (each.id for each in ast.walk(node) if isinstance(each, ast.Name) and isinstance(each.ctx, ast.Store))

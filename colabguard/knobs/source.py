@@ -53,20 +53,15 @@ def fit_function(function: Any, probe: Probe) -> None:
 
 
 def parse(source: bytes | str) -> ast.Module | None:
-    """Errors and warnings are left for Python to give when it runs the source."""
+    return _compile(source, "<unknown>", ast.PyCF_ONLY_AST)
+
+
+def _compile(source: ast.Module | bytes | str, filename: str, flags: int) -> Any:
+    """Compile in silence, or return None. Errors and warnings are left for Python to give when it runs the source."""
     try:
         with warnings.catch_warnings():
             warnings.simplefilter("ignore")
-            return ast.parse(source)
-    except (SyntaxError, ValueError, RecursionError):
-        return None
-
-
-def _compile(tree: ast.Module, filename: str, flags: int) -> CodeType | None:
-    try:
-        with warnings.catch_warnings():
-            warnings.simplefilter("ignore")
-            return compile(tree, filename, "exec", flags, dont_inherit=True)
+            return compile(source, filename, "exec", flags, dont_inherit=True)
     except (SyntaxError, ValueError, RecursionError):
         return None
 

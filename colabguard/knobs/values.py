@@ -43,6 +43,10 @@ def labels(node: ast.AST) -> list[str]:
     return []
 
 
+def names_in(node: ast.AST, context: type = ast.Load) -> set[str]:
+    return {each.id for each in ast.walk(node) if isinstance(each, ast.Name) and isinstance(each.ctx, context)}
+
+
 def _item(owner: Any, key: Any) -> Any:
     if type(owner) is dict and type(key) in (str, int):
         return owner.get(key)

@@ -14,7 +14,7 @@ from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
 from colabguard.files.hooks import Effects
-from colabguard.knobs.derived import names_in
+from colabguard.knobs.values import names_in
 from colabguard.probe import Gauge, Probe
 from colabguard.probe.trampoline import passes_on
 from colabguard.resume import loop_head, signatures
@@ -216,13 +216,10 @@ class Loops:
         called = [node.func for node in nodes if isinstance(node, ast.Call)]
         names = {node.id for node in nodes if isinstance(node, ast.Name) and node not in called}
         values = [self._namespace.get(name) for name in names]
-        assigned = {
-            node.id for node in ast.walk(loop) if isinstance(node, ast.Name) and isinstance(node.ctx, ast.Store)
-        }
         replayable = (
             all(getattr(function, "id", getattr(function, "attr", "")) in _REPLAYABLE for function in called)
             and not any(issubclass(type(value), Iterator) for value in values)
-            and names.isdisjoint(assigned)
+            and names.isdisjoint(names_in(loop, ast.Store))
         )
         loaders = any(hasattr(type(value), "__iter__") and type(value).__module__ != "builtins" for value in values)
         return replayable, loaders or any(kind_of(name, self._probe.plan.batch_name) for name in names)

@@ -6,7 +6,7 @@ import ast
 from collections.abc import Iterable
 from typing import Any
 
-from colabguard.knobs.derived import names_in
+from colabguard.knobs.values import names_in
 from colabguard.records import secrets
 from colabguard.system import faults
 

@@ -4,7 +4,8 @@ import shlex
 
 import pytest
 
-from colabguard.knobs.command import fit_argv, fit_command, preview, spans_nodes
+from colabguard.knobs.command import fit_argv, fit_command, preview
+from colabguard.knobs.programs import spans_nodes
 from colabguard.records import events
 
 

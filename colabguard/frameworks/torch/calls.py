@@ -27,6 +27,7 @@ from torch.compiler import is_compiling
 from torch.nn import Module
 
 from colabguard.frameworks.torch.batches import Batch
+from colabguard.knobs import sinks
 from colabguard.probe import Probe
 from colabguard.probe.trampoline import Patch
 from colabguard.records import Knob, Origin, Phase
@@ -111,8 +112,7 @@ class ModelCall:
         if code and places.is_users(code.co_filename) and not places.is_cell(code.co_filename):
             place = places.describe(code.co_filename, code.co_firstlineno)
         else:
-            frame = places.users_frame()
-            place = places.describe(frame.f_code.co_filename, frame.f_lineno) if frame else ""
+            place = sinks.here()
         return Knob("split", phase, self.batch.size, f"{type(model).__name__}.forward", place, Origin.SINK)
 
 
