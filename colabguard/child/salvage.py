@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import os
 from collections.abc import Callable
 from typing import Any
 
@@ -10,7 +9,7 @@ from colabguard.probe import Probe
 from colabguard.state.baseline import Baseline
 from colabguard.state.changes import Entry
 from colabguard.state.memory import Span
-from colabguard.state.pickling import Pickler
+from colabguard.state.pickling import Nowhere, Pickler
 from colabguard.system import libraries
 
 
@@ -31,6 +30,5 @@ def _is_whole(entry: Entry, baseline: Baseline) -> bool:
     def refer(obj: Any) -> Any:
         return "span" if issubclass(type(obj), Span) else baseline.refer(obj)
 
-    with open(os.devnull, "wb") as nowhere:
-        pickler = Pickler(nowhere, baseline.home.namespace, refer, flat=True, tidy=True)
-        return not (pickler.try_dump(entry) or pickler.problems)
+    pickler = Pickler(Nowhere(), baseline.home.namespace, refer, flat=True, tidy=True)  # type: ignore[arg-type]
+    return not (pickler.try_dump(entry) or pickler.problems)

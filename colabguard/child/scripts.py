@@ -49,7 +49,8 @@ def instrument(probe: Probe) -> None:
     watch_parsers(probe)
     watch_files(probe)
     probe.wrap(os, "system", functools.partial(_system, probe))
-    probe.when_imported("subprocess", lambda module: probe.wrap(module.Popen, "__init__", _popen(probe)))
+    starting = functools.partial(_starting, probe)
+    probe.when_imported("subprocess", lambda module: probe.wrap(module.Popen, "__init__", starting))
 
 
 def environment(folder: str, environ: Mapping[str, str]) -> dict[str, str]:
@@ -111,15 +112,12 @@ def _system(probe: Probe, original: Callable[..., int], command: Any) -> int:
     return original(command)
 
 
-def _popen(probe: Probe) -> Callable[..., None]:
-    def starting(original: Callable[..., None], process: Any, /, *args: Any, **kwargs: Any) -> None:
-        options = dict(zip(_POPEN, args, strict=False))
-        if not _untouched.get() and len(options) == len(args) and not options.keys() & kwargs.keys():
-            with contextlib.suppress(TypeError, KeyError, OSError):  # Popen says best what is wrong with its arguments
-                args, kwargs = (), _fit_options({**options, **kwargs}, probe)
-        original(process, *args, **kwargs)
-
-    return starting
+def _starting(probe: Probe, original: Callable[..., None], process: Any, /, *args: Any, **kwargs: Any) -> None:
+    options = dict(zip(_POPEN, args, strict=False))
+    if not _untouched.get() and len(options) == len(args) and not options.keys() & kwargs.keys():
+        with contextlib.suppress(TypeError, KeyError, OSError):  # Popen says best what is wrong with its arguments
+            args, kwargs = (), _fit_options({**options, **kwargs}, probe)
+    original(process, *args, **kwargs)
 
 
 def _fit_options(options: dict[str, Any], probe: Probe) -> dict[str, Any]:

@@ -49,9 +49,9 @@ class _Callable(ModuleType):
     """`colabguard.dashboard` names both this package and the function that users call."""
 
     def __call__(self) -> Any:
-        from colabguard.dashboard.standalone import overview
+        from colabguard.dashboard.standalone import Overview
 
-        return overview()
+        return Overview()
 
 
 sys.modules[__name__].__class__ = _Callable

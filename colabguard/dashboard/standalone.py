@@ -81,10 +81,6 @@ class Overview(ipywidgets.VBox):
         return "\n".join([self._runtime.details(), "", *(lines or ["No guarded runs yet."])])
 
 
-def overview() -> Overview:
-    return Overview()
-
-
 def _meters(machine: Runtime) -> str:
     meters = [("RAM", machine.ram_free, machine.ram)]
     meters += [(gpu.name, gpu.total - gpu.used, gpu.total) for gpu in machine.gpus]

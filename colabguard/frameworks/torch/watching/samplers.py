@@ -56,8 +56,6 @@ def resize(sampler: Any, new: int) -> bool:
         # A stored count of batches would now end each pass early.
         if type(sampler) is data.BatchSampler or length(sampler) != batches or (batches - 1) * old <= batches * new:
             return True
-        if not batches:
-            return True
     for holder in holders:
         with contextlib.suppress(AttributeError):
             holder.batch_size = old
