@@ -61,7 +61,7 @@ def environment(folder: str, environ: Mapping[str, str]) -> dict[str, str]:
 
 @contextlib.contextmanager
 def untouched() -> Iterator[None]:
-    """Processes that this thread starts meanwhile get exactly the arguments and environment given."""
+    """Give the processes that this thread starts meanwhile exactly the arguments and environment that it names."""
     token = _untouched.set(True)
     try:
         yield

@@ -18,7 +18,7 @@ class View(Protocol):
         """Draw, if it is time to. The first call comes before any output of the user's."""
 
     def before_output(self, text: str) -> None:
-        """The user's text is about to be written."""
+        """Make way for the user's text, which is about to be written."""
 
     def announce(self, text: str) -> None:
         """Put a one-line notice in the flow of the output."""
@@ -46,7 +46,7 @@ def view(run: RunRecord, shell: Any, plain: bool) -> View:
 
 
 class _Callable(ModuleType):
-    """`colabguard.dashboard` names both this package and the function that users call."""
+    """Makes the package callable: `colabguard.dashboard` also names the function that users call."""
 
     def __call__(self) -> Any:
         from colabguard.dashboard.standalone import Overview

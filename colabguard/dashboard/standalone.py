@@ -22,7 +22,7 @@ _STYLE = "& .cg-meters{display:grid;grid-template-columns:repeat(auto-fit,minmax
 
 
 class Overview(ipywidgets.VBox):
-    """It keeps itself current until it is closed, and rests while the front end shows it nowhere."""
+    """The widget of the runtime and its runs. It stays current until closed, and rests while it is shown nowhere."""
 
     def __init__(self) -> None:
         self._runs: list[RunRecord] = []
@@ -56,7 +56,7 @@ class Overview(ipywidgets.VBox):
         (_feed.add if self._view_count else _feed.remove)(self._show)
 
     def _show(self, reading: Reading) -> None:
-        """A trait is sent only if it has changed, so a quiet machine sends nothing."""
+        """Draw a reading. A trait is sent only if it has changed, so a quiet machine sends nothing."""
         # The newest run gives way to a newer one. An older one that the user chose stays open.
         kept = self._chosen.started if self._chosen and self._choice.index else None
         self._runtime, self._runs = reading.runtime, reading.runs

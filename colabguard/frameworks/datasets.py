@@ -21,10 +21,10 @@ def adapt(adapters: Adapters) -> None:
 
 
 def _stage_contents(stage: Any) -> list[Any]:
-    """Without how far it has been read."""
+    """What a stage holds, without how far it has been read."""
     return [value for name, value in sorted(vars(stage).items()) if name != "_state_dict"]
 
 
 def fit_object(obj: object, name: str, probe: Probe) -> bool:
-    """A dataset holds no size of its own."""
+    """Claim a dataset and leave it alone, since it holds no size of its own."""
     return issubclass(type(obj), datasets.Dataset)

@@ -19,7 +19,7 @@ def adapt(adapters: Adapters) -> None:
 
 
 def _reduce_booster(booster: Any) -> Any:
-    """Its pickle can only predict, and must not take the place of one that can train."""
+    """Refuse to send in a Booster that can still train, since its pickle can only predict."""
     from colabguard.state import handles
 
     if "train_set" in vars(booster) and not handles.hand_over:

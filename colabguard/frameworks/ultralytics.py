@@ -16,5 +16,5 @@ def adapt(adapters: Adapters) -> None:
 
 
 def _at_rest(loader: Any) -> dict[str, Any]:
-    """A trainer's loader keeps an endless iterator, and makes another when it has none."""
+    """A loader's attributes without its endless iterator. It makes another when it has none."""
     return {**vars(loader), "iterator": None, "_iterator": None}

@@ -34,7 +34,7 @@ def kernel_bound() -> str | None:
 
 
 def is_spare_thread(thread: threading.Thread) -> bool:
-    """wandb notices a fork, and connects to its service again."""
+    """True for wandb's threads: it notices a fork, and connects to its service again."""
     module = getattr(getattr(thread, "_target", None), "__module__", None)
     return str(module).startswith("wandb.") or thread.name.startswith("wandb-")
 
@@ -54,7 +54,7 @@ def instrument(probe: Probe) -> None:
         return original(run, *args, **kwargs)
 
     def log(original: Callable[..., Any], run: Any, data: Any, *args: Any, **kwargs: Any) -> Any:
-        """What a failed attempt has sent cannot be taken back, so a retry skips past it."""
+        """Log, but skip what a failed attempt has sent already, which cannot be taken back."""
         names = sorted(map(repr, data)) if isinstance(data, Mapping) and not run.disabled else []
         if names and journal.current and journal.current.sent(f"the wandb run {run.id}\n{names}"):
             return None
@@ -128,7 +128,7 @@ def _put_run(recipe: dict[str, Any] | None) -> None:
 
 
 def _hand_over() -> None:
-    """The cell's process ends without the clean-up that would write out the run and stop its service."""
+    """Write out the run and stop its service, since the cell's process ends without the clean-up that would."""
     from colabguard.state import handles
 
     if not handles.hand_over:
@@ -170,7 +170,7 @@ def _borrow(recipe: dict[str, Any]) -> Any:
 
 
 def _borrow_in_place(run: Any) -> None:
-    """Attaching makes the run's parts anew, and variables may hold the old ones."""
+    """Attach to the run and keep its parts. Attaching makes them anew, and variables may hold the old ones."""
     before = _borrowed["connection"] = dict(vars(run))  # whose finalizers must not run here
     wandb._attach(run=run)
     vars(run).update({name: before[name] for name in ("_config", "_settings", "_local_step", "_torch_history")})
@@ -186,7 +186,7 @@ def _pass_for_owner(run: Any, owner: int) -> Any:
 
 
 def _give_back(run: Any, exit_code: int | None = None, **_: Any) -> None:
-    """In place of finishing it, which would leave the next attempt no run."""
+    """Leave the run to the kernel, in place of finishing it, which would leave the next attempt no run."""
     if not run._is_finished:
         _borrowed["exit_code"] = exit_code
         run._is_finished = True

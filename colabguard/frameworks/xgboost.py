@@ -26,7 +26,7 @@ def _reduce(matrix: Any) -> Any:
 
 
 def _digest(matrix: Any) -> int:
-    """Of all that can change, which the features cannot."""
+    """A digest of all that can change, which the features cannot."""
     import xxhash
 
     about = matrix.num_row(), matrix.num_nonmissing(), matrix.feature_names, matrix.feature_types

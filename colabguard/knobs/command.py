@@ -30,7 +30,7 @@ def fit_command(command: str, cwd: str, probe: Probe) -> str:
 
 
 def fit_argv(argv: Sequence[str], cwd: str, probe: Probe) -> list[str]:
-    """The same for a list of arguments, the program first."""
+    """A list of arguments with lower sizes, the program first."""
     return [word for words in _Fitter(probe, cwd).argv(argv, COMMAND_LINE) for word in words]
 
 
@@ -174,7 +174,7 @@ class _Fitter:
 
 
 def _may_be_config(argv: Sequence[str], index: int) -> bool:
-    """A Python file is a config where a script is given it or its name says so. Otherwise it is code to be run."""
+    """True if the word may name a config. A Python file does where a script is given it, or its name says so."""
     flag = argv[index].partition("=")[0] if "=" in argv[index] else argv[index - 1] if index else ""
     if _OUTPUT.fullmatch(flag):  # what the program writes must not go to a copy
         return False
@@ -200,7 +200,7 @@ def _spell(raw: str, old: str, new: list[str]) -> str:
 
 
 def _keep_boot(raw: str) -> str:
-    """`PYTHONPATH=.` would drop the folder that brings our hooks into Python."""
+    """The assignment with the folder that brings our hooks into Python, which `PYTHONPATH=.` would drop."""
     value = raw.removeprefix("PYTHONPATH=")
     if re.search(r":\$\{?PYTHONPATH\b|\$PYTHONPATH:|\$\{PYTHONPATH\}:", value):
         # Without us the variable would be empty here, and an empty entry means the working directory.

@@ -42,7 +42,7 @@ class _Sized:
 
 
 def find(history: Iterable[str], namespace: dict[str, Any], batch_name: str | None) -> list[Derived]:
-    """In the kernel, from the cells that have run."""
+    """The variables that the cells which have run computed from a size. It runs in the kernel."""
     latest: dict[str, ast.expr] = {}
     for name, value in (pair for source in history for pair in _assignments(source)):
         latest.pop(name, None)
@@ -64,7 +64,7 @@ def find(history: Iterable[str], namespace: dict[str, Any], batch_name: str | No
 
 
 def follow(derived: list[Derived], used: Collection[str], namespace: dict[str, Any], probe: Probe) -> None:
-    """In the cell's process, once the sizes are fitted: compute them again, or say that they are out of date."""
+    """Compute them again, or say that they are out of date. It runs in the cell's process, once sizes are fitted."""
     objects = [each.name for each in derived if each.name in used and not each.formula]
     if objects:
         probe.remember(facts.BuiltFromSize())
@@ -86,7 +86,7 @@ def follow(derived: list[Derived], used: Collection[str], namespace: dict[str, A
 
 
 def report_arithmetic(trees: Iterable[ast.AST], probe: Probe) -> None:
-    """A size that code computes with must stay equal to that of every loader which it was given to."""
+    """Report the sizes that code computes with. Each must stay equal to that of every loader that was given it."""
     for word in sorted({word for tree in trees for word in operands_in(tree)}):
         if kind_of(word, probe.plan.batch_name) == "batch" and not phase_of(word):
             probe.remember(facts.ComputesWith(word))
@@ -133,7 +133,7 @@ def _called(node: ast.AST) -> str | None:
 
 
 def _with_formula(name: str, value: ast.expr, namespace: dict[str, Any]) -> Derived:
-    """A formula counts only if it still gives the value that the variable has."""
+    """The variable with its formula, which counts only if it still gives the value that the variable has."""
     nodes = list(ast.walk(value))
     plain = all(
         isinstance(node, _ARITHMETIC) or _called(node) in _PURE or getattr(node, "attr", "") in ("shape", *_PURE)
@@ -168,7 +168,7 @@ def _compute(formula: str, operands: dict[str, Any]) -> Any:
 
 
 def mislabelled(tree: ast.AST, changes: Iterable[Change]) -> Iterator[str]:
-    """A loop over batch sizes goes on naming the size that was asked for."""
+    """A note for each loop over batch sizes that goes on naming the size that was asked for."""
     for loop in (node for node in ast.walk(tree) if isinstance(node, ast.For)):
         listed = {getattr(node, "value", None) for node in ast.walk(loop.iter) if isinstance(node, ast.Constant)}
         for change in changes if isinstance(loop.iter, ast.List | ast.Tuple) else ():

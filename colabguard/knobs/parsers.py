@@ -22,7 +22,7 @@ def watch_parsers(probe: Probe) -> None:
 
 
 def _fit(probe: Probe, key: str, flags: list[str], value: Any, declared: str = "") -> Any:
-    """`declared` is where the default is written. Elsewhere a flag on the command line is the edit to make."""
+    """Fit a parsed value. The edit to make is at `declared`, its default, unless a flag on the command line set it."""
     given = next((flag for flag in flags if flag in {word.partition("=")[0] for word in sys.argv}), None)
     name = given or max(flags, key=len, default=key)
     key = key if kind_of(key, probe.plan.batch_name) else max(flags, key=len, default=key)

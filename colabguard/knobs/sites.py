@@ -50,7 +50,7 @@ class _Finder:
         self.counters = {label for step in steps for label in labels(step.target)[-1:] if "size" not in label.lower()}
 
     def visit(self, node: ast.AST, keys: Keys, owner: str) -> None:
-        """`owner` is how the report names what holds a size found here: "Config.", "opt."."""
+        """Find the sites in a node. `owner` is how the report names what holds a size here: "Config.", "opt."."""
         match node:
             case ast.Assign(targets, value):
                 self.assign(targets, value, keys, owner)
@@ -131,7 +131,7 @@ class _Finder:
         self.names = self.names.parents
 
     def given(self, node: ast.expr, keys: Keys, name: str) -> None:
-        """`node` is the value of whatever the last key names."""
+        """Find the sites in `node`, which is the value of whatever the last key names."""
         if not self.is_size(keys[-1]):
             self.visit(node, keys, name + ".")
             return
@@ -149,7 +149,7 @@ class _Finder:
                 self.visit(choice, keys, name + ".")
 
     def follows_a_knob(self, node: ast.expr, keys: Keys) -> bool:
-        """`batch_size=BATCH` is lowered where BATCH is set. Only a use for another phase is a knob of its own."""
+        """True for `batch_size=BATCH`, which is lowered where BATCH is set, unless it is for another phase."""
         sizes = [names for names in map(labels, ast.walk(node)) if names and self.is_size(names[-1])]
         phase = phase_of(*reversed(keys))
         return any(phase in (None, phase_of(*reversed(names)) or "train") for names in sizes)

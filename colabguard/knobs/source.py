@@ -74,7 +74,7 @@ def _sites(tree: ast.AST, probe: Probe, namespace: Mapping[str, Any] | None) -> 
 
 
 def _lower(tree: ast.Module, sites: Iterable[Site], filename: str, probe: Probe, whole: bool = False) -> bool:
-    """`whole` says that the tree is all of the file, which is about to run."""
+    """Lower the sites in place; True if any was. `whole` says that the tree is all of a file that is about to run."""
     replacements: dict[int, ast.expr] = {}
     for site in sites:
         knob = knob_at(site.keys, site.value, site.name, describe(filename, site.node.lineno), Origin.SOURCE, probe)
@@ -147,7 +147,7 @@ def _fit_body(function: FunctionType, probe: Probe) -> None:
 
 @functools.lru_cache(maxsize=4)
 def _definitions(source: str) -> list[ast.AST]:
-    """Shared by all the functions of a file, so never changed."""
+    """The definitions of a file's functions. All those functions share the list, so it is never changed."""
     tree = parse(source)
     return [node for node in ast.walk(tree) if isinstance(node, Function)] if tree else []
 

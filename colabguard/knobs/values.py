@@ -12,7 +12,7 @@ _OPERATORS = {ast.Add: operator.add, ast.Sub: operator.sub, ast.Mult: operator.m
 
 
 def value_of(node: ast.expr, names: Mapping[str, Any]) -> Any:
-    """None where it cannot be told."""
+    """The expression's value, or None where it cannot be told."""
     match node:
         case ast.Constant(value):
             return value

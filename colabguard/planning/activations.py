@@ -25,7 +25,7 @@ def propose(case: Case) -> Case | Decision:
 
 
 def _choices(case: Case, found: Measured, samples: float) -> list[tuple[Remedy, ...]]:
-    """Those with which so many samples fit, the cheapest first."""
+    """The sets of remedies with which so many samples fit, the cheapest first."""
     step, choices = found.need.step, list[tuple[Remedy, ...]]()
     if not step.on_card and not case.plan.of(ReturnFreed):
         choices.append((ReturnFreed(found.saving(ReturnFreed(), samples)),))

@@ -44,7 +44,7 @@ class Case:
         return Plan(self.remedies, self.attempt.facts)
 
     def shortages(self) -> list[Shortage]:
-        """Those before the last attempt. Once a split has replaced a smaller batch, the ones until then say nothing."""
+        """The shortages before the last attempt. Once a split has replaced a smaller batch, older ones say nothing."""
         found: list[Shortage] = []
         for attempt in self.attempts[:-1]:
             if attempt.cause == Cause.USER_ERROR and not getattr(attempt.decision, "suspect", None):
@@ -60,7 +60,7 @@ class Case:
         return suspects.ranked(self.attempt, self.options, next(reversed(self.shortages()), None))
 
     def shortage(self) -> Shortage | None:
-        """The last attempt's, if it ran short of RAM or GPU memory in a way that a remedy may cure."""
+        """The last attempt's shortage, if it ran short of RAM or GPU memory in a way that a remedy may cure."""
         if self.attempt.cause not in (Cause.HOST_OOM, Cause.GPU_OOM) or not self.diagnosis.curable:
             return None
         return Shortage.of(self.attempt, next(iter(self.suspects()), None))
@@ -94,7 +94,7 @@ class Case:
         return max((each for each in sizes if each <= size), default=min(sizes, default=size))
 
     def with_size(self, knob: Knob, size: int) -> Case:
-        """Sizes that earlier attempts had get the new ceiling too, since a checkpoint may hold them."""
+        """Lower the knob. Sizes that earlier attempts had get the ceiling too, since a checkpoint may hold them."""
         if knob.kind == "split":
             others = (each for each in self.remedies if not (isinstance(each, Split) and each.limit(knob) < knob.value))
             return replace(self, remedies=(*others, Split(knob.phase, knob.value, size)))

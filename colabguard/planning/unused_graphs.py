@@ -34,7 +34,7 @@ def propose(case: Case) -> Case | Decision:
 
 
 def _withdraw(case: Case, wrong: list[DropGraphs]) -> Case | Decision:
-    """The attempt is void, so the shortage to cure is still the one before it."""
+    """Take the remedies back. The attempt is void, so the shortage to cure is still the one before it."""
     remedies = tuple(each for each in case.remedies if each not in wrong)
     case = replace(case, remedies=remedies).noting("A backward pass did use the graphs, so they are kept again.")
     if len(case.attempts) == 1 or wrong[0] in case.attempts[-2].remedies:

@@ -127,7 +127,7 @@ class Probe:
         self._spent[timer] = told, untold
 
     def using(self, knobs: tuple[Knob, ...]) -> None:
-        """These knobs, as written, size the work that starts now: a failure is laid at their door."""
+        """Say that these knobs, as written, size the work that starts now: a failure is laid at their door."""
         if knobs not in self._sinks:
             self._sinks[knobs] = len(self._sinks) + 1
             self.emit(events.Using(self._sinks[knobs], knobs))

@@ -14,7 +14,7 @@ from colabguard.records.holders import Buffer, Pool
 
 
 class Remedy(Variant):
-    """Its str() completes "Retrying with"."""
+    """One thing that an attempt does differently. Its str() completes "Retrying with"."""
 
     @classmethod
     def timer(cls, *subject: str) -> str:
@@ -76,7 +76,7 @@ class Split(Remedy):
 
 @dataclass(frozen=True)
 class NoHooks(Remedy):
-    """One of our hooks broke the attempt, so the cell and its scripts run without any."""
+    """The cell and its scripts run without our hooks, since one of those broke the attempt."""
 
     def __str__(self) -> str:
         return "its hooks switched off"
@@ -84,7 +84,7 @@ class NoHooks(Remedy):
 
 @dataclass(frozen=True)
 class KeepTotal(Remedy):
-    """A flag or config states the whole batch beside the part that is lowered, so a step adds up more parts."""
+    """A step adds up more parts, since a flag or config states the whole batch beside the part that is lowered."""
 
     batch: int  # the part, as written
     old: int | None  # the accumulation, if it is stated
@@ -205,7 +205,7 @@ class ExpandSegments(Remedy):
 
 @dataclass(frozen=True)
 class OffloadOutputs(Remedy):
-    """Those of a Trainer's evaluation."""
+    """A Trainer's evaluation moves its outputs off the GPU as it goes."""
 
     saves: int = 0
 

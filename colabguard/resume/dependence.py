@@ -27,7 +27,7 @@ def obstacle(
     in_variables: Iterable[Change],
     namespace: dict[str, Any],
 ) -> str | None:
-    """Why not, or None. The changes are those that the checkpoint was made without."""
+    """Why the checkpoint cannot be resumed, or None. The changes are those that it was made without."""
     refitted = {re.split(r"\W", change.name)[0] for change in in_variables}
     lines = {change.line for change in in_source if change.line}
 
@@ -51,7 +51,7 @@ def obstacle(
 
 
 def in_modules(modules: Iterable[types.ModuleType], changes: Iterable[Change]) -> str | None:
-    """The same for modules that the cell imports, whose variables a checkpoint holds too."""
+    """Why the modules that the cell imports rule a checkpoint out, or None. It holds their variables too."""
     names = {name for change in changes for name in re.findall(r"\w+", change.name)[-1:]}
     for module in modules if names else ():
         nodes: list[Any] = [parse("".join(linecache.getlines(module.__file__ or ""))) or ast.Pass()]

@@ -32,7 +32,7 @@ _COUNTER = range(1, 2**62)
 
 
 class CannotResume(BaseException):
-    """Not an Exception, so that nothing in the cell catches it."""
+    """A checkpoint cannot be used. It is not an Exception, so that nothing in the cell catches it."""
 
 
 class Loops:
@@ -110,7 +110,7 @@ class Loops:
         self._since_statement = Effects()
 
     def tick(self) -> bool:
-        """Before each test of a while loop."""
+        """Count an iteration and save if that is due, before each test of a while loop."""
         if self._entering:
             self._entering = False
             return True
@@ -123,7 +123,7 @@ class Loops:
         return True
 
     def source(self, use: str, *evaluated: Any) -> Any:
-        """Each of the head's values passes through here, or comes from here in a resumed loop."""
+        """Note one of the head's values and pass it on. In a resumed loop, give the saved one."""
         self._sources.append(loop_head.Source(evaluated[0] if evaluated else next(self._saved), use))
         return self._sources[-1].value
 

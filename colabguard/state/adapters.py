@@ -15,7 +15,7 @@ if TYPE_CHECKING:  # guarded scripts import this module, perhaps in an environme
 
 
 class Unmovable(Exception):
-    """Raised by a reducer. The message completes "it holds ...": "a generator"."""
+    """An object cannot move. A reducer raises it, and the message completes "it holds ...": "a generator"."""
 
 
 @dataclass(frozen=True)
@@ -120,7 +120,7 @@ class Adapters:
         self.flushers: list[Callable[[], object]] = []
 
     def setting(self, name: str, get: Callable[[], Any], put: Callable[[Any], object], *, random: bool = False) -> None:
-        """`name` is "module:what". It is read and applied only once that module is imported."""
+        """Add a setting. `name` is "module:what". It is read and applied only once that module is imported."""
         self.settings[name] = Setting(name.partition(":")[0], get, put, random)
 
     def setting_if_other(self, name: str, get: Callable[[], Any], put: Callable[[Any], object]) -> None:

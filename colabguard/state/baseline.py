@@ -234,11 +234,11 @@ class Baseline:
             del self._digester
 
     def digest(self, value: Any, like: int | None = None) -> int:
-        """Equal for equal values in any process. `like` is one to compare it with, perhaps of an earlier format."""
+        """A digest that is equal for equal values in any process. `like` is one to match, perhaps of an old format."""
         return self.pickled_digest(value) if like and like < 2**64 else Digester(self.refer).digest(value)
 
     def pickled_digest(self, value: Any) -> int:
-        """Equal for values that pickle alike. Formats 1 and 2 stored these."""
+        """A digest that is equal for values that pickle alike. Formats 1 and 2 stored these."""
         with self._digesting():
             return self._digest(value)
 
@@ -275,7 +275,7 @@ class Baseline:
         self._starts = [region.span.address for region in self._on_host]
 
     def _drop_moved_regions(self) -> None:
-        """A storage that was resized or put into shared memory has left its region, which may be freed by now."""
+        """Drop the regions that a storage has left, by a resize or a move to shared memory. They may be freed."""
         now = {position: (span.address, span.size) for position, span in self._spans().items()}
         self.regions = [
             region for region in self.regions if all(now.get(each) == place for each, place in region.members.items())

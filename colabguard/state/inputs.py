@@ -146,7 +146,7 @@ def load(path: Path, home: Home) -> tuple[Inputs, dict[str, Any]]:
 
 
 class _Pickler(Pickler):
-    """Strings and tuples may have persistent ids too."""
+    """Gives persistent ids to large strings and tuples too."""
 
     refer_to_value: Callable[[Any], Any]
 
@@ -301,7 +301,7 @@ class _Walk:
                 yield scopes.NOTEBOOK, name
 
     def _assigned(self, keys: list[Key]) -> Iterator[Key]:
-        """Only where that costs no import of a heavy framework that the cell does not use."""
+        """The assigned attributes to send: those that cost no import of a framework that the cell does not use."""
         packages = {name.partition(".")[0] for name in self._modules}
         unused = set(libraries.names()) - packages
         return (key for key in keys if key[0].replace(":", ".").partition(".")[0] not in unused)
@@ -310,14 +310,14 @@ class _Walk:
         return ((scopes.LOGGERS, name) for name in scopes.variables(scopes.LOGGERS, {}))
 
     def _starred(self) -> list[str]:
-        """After `from fastai.vision.all import *`, fastai's classes have methods that their own modules lack."""
+        """The modules that cells star-imported. `fastai.vision.all` gives classes methods that their modules lack."""
         history = getattr(getattr(self._home.shell, "history_manager", None), "input_hist_raw", [])
         packages = {name.partition(".")[0] for name in self._modules}
         names = dict.fromkeys(name for source in history for name in _STAR_IMPORT.findall(source))
         return [name for name in names if name in sys.modules and name.partition(".")[0] in packages]
 
     def _submodules(self) -> list[str]:
-        """`import xml.dom.minidom` binds only `xml`, and importing that alone does not bring the rest."""
+        """The submodules that the cell names. `import xml.dom.minidom` binds only `xml`, which does not bring them."""
         words = self._reach.mentions
         found = []
         for name in list(sys.modules):

@@ -45,7 +45,7 @@ def is_users_module(module: object) -> bool:
 
 
 def users_modules() -> list[str]:
-    """A fork asks several times, and would copy a page for each of the thousands of modules that it looked into."""
+    """The user's modules. The others are remembered: a fork would copy a page for each that it looked into again."""
     modules = dict(sys.modules)
     new = (name for name, module in modules.items() if _libraries.get(name) is not module)
     found = [name for name in new if is_users_module(modules[name])]
@@ -82,7 +82,7 @@ def try_import(name: str, again: bool = False) -> bool:
 
 @contextlib.contextmanager
 def muted() -> Iterator[None]:
-    """The streams stay the same objects, since a module may give them to a logger as it is imported."""
+    """Drop this thread's output. The streams stay the same objects, since a module may give them to a logger."""
     thread = threading.get_ident()
 
     def write(original: Any, text: str) -> Any:
@@ -183,6 +183,6 @@ def _is_data(name: str, value: Any) -> bool:
 
 
 def is_users_logger(name: str) -> bool:
-    """A library sets up its own loggers when it is imported, and would double what we carried over."""
+    """True unless it is a library's. That sets up its own when imported, and would double what we carried over."""
     module = sys.modules.get(name.partition(".")[0])
     return name == "root" or name == "__main__" or module is None or is_users_module(module)

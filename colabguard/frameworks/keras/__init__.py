@@ -10,7 +10,7 @@ from colabguard.system import libraries
 
 
 def is_imported() -> bool:
-    """Keras 2 counts as never imported: none of this fits it."""
+    """True once Keras 3 is imported. Keras 2 counts as never imported: none of this fits it."""
     names = vars(sys.modules["keras"])
     return "version" in names and not str(names.get("__version__")).startswith("2.")
 

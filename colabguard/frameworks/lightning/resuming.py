@@ -39,7 +39,7 @@ class Session:
                     logger._version = version
 
     def load(self) -> None:
-        """Where Lightning would read ckpt_path. The data is set up by now."""
+        """Load the checkpoint, where Lightning would read ckpt_path. The data is set up by now."""
         trainer = self._trainer
         source = trainer.fit_loop._data_source.instance
         self.call.identity["data"] = _data(source, self._model)
@@ -56,19 +56,19 @@ class Session:
         self.call.resumed(f"the end of epoch {checkpoint['epoch']} of {self.call.what}")
 
     def restored(self) -> None:
-        """The epoch was over, so the loop goes on as if unbroken, with none of its repairs for a cut one."""
+        """Have the loop go on as if unbroken. The epoch was over, so it needs none of the repairs for a cut one."""
         if self._saved:
             _unbroken(self._trainer.fit_loop)
 
     def enter_loop(self) -> None:
-        """After the sanity check, whose traces the records hold already."""
+        """Put back metrics and records. This follows the sanity check, whose traces the records hold already."""
         if self._saved:
             self._trainer.should_stop = self._saved["stop"]
             self._trainer._logger_connector._callback_metrics.update(self._saved["metrics"])
             self._put_records()
 
     def begin_epoch(self) -> None:
-        """Again, since starting the loop ran hooks and drew a loader's seeds."""
+        """Put back the records again, and the generators: starting the loop ran hooks and drew a loader's seeds."""
         if self._saved:
             self._put_records()
             for generator, state in zip(self._generators(), self._saved["generators"], strict=False):
@@ -166,7 +166,7 @@ def instrument(probe: Probe, package: Any) -> None:
 
 
 def _data(source: Any, model: Any) -> Aspect:
-    """`source` is the loaders, or the module or data module that will make them."""
+    """The aspect of the training data. `source` is the loaders, or the module or data module that will make them."""
     held = [each for each in vars(model).values() if signatures.is_a(each, "torch.utils.data", "Dataset")]
     data = held if source is model else source
     read = {}
@@ -185,7 +185,7 @@ def _unbroken(loop: Any) -> None:
 
 
 def _table(logger: Any) -> str | None:
-    """A CSVLogger deletes the rows that it finds in its folder."""
+    """The text of a CSVLogger's file, since that logger deletes the rows that it finds in its folder."""
     if type(logger).__name__ == "CSVLogger":
         with contextlib.suppress(OSError):
             logger.experiment.save()

@@ -54,7 +54,7 @@ def adapt(adapters: Adapters) -> None:
 
 
 def arrived(obj: Any) -> Any:
-    """A cell's process hides its inputs from the garbage collector, so instances() has to be told of them."""
+    """Note an object for instances(), since a cell's process hides its inputs from the garbage collector."""
     _arrived.add(obj)
     return obj
 
@@ -105,13 +105,13 @@ def _variable(values: tuple[Any, ...], options: dict[str, Any]) -> Any:
 
 
 def _assign(variable: Any, state: tuple[Any, ...]) -> None:
-    """Not a write to its memory, which tensors that were read from it share."""
+    """Assign the values, and do not write to its memory, which tensors that were read from it share."""
     values, variable._trainable = state
     variable.assign(_tensor(*values), read_value=False)
 
 
 def _reduce_function(function: Any) -> Any:
-    """Its traces stay behind, and are made again on the other side."""
+    """Reduce a tf.function to its Python. Its traces stay behind, and are made again on the other side."""
     if type(function) is not Function:
         raise Unmovable("a function of a loaded SavedModel")
     if hasattr(function, "__qualname__") and is_importable(function):

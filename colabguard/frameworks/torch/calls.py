@@ -187,7 +187,7 @@ def _this_thread(**state: Any) -> Iterator[None]:
 
 
 def unwatched() -> contextlib.AbstractContextManager[None]:
-    """Meanwhile, no patch or hook of ours acts on this thread."""
+    """Meanwhile, keep every patch and hook of ours from acting on this thread."""
     return _this_thread(resting=True)
 
 
@@ -215,7 +215,7 @@ def is_in_backward() -> bool:
 
 
 def _is_traced() -> bool:
-    """Under torch.jit.trace or vmap sizes are not what they seem. In a backward pass a layer looks like a model."""
+    """True under jit.trace or vmap, where sizes mislead, and in a backward pass, where a layer looks like a model."""
     return bool(torch._C._get_tracing_state() or torch._C._are_functorch_transforms_active() or is_in_backward())
 
 

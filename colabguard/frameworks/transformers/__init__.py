@@ -27,7 +27,7 @@ def instrument(probe: Probe) -> None:
 
 
 def fit_object(obj: object, name: str, probe: Probe) -> bool:
-    """A Trainer's other attributes only mirror its arguments."""
+    """Fit TrainingArguments, or those of a Trainer, whose other attributes only mirror them."""
     if is_a(obj, "transformers.trainer", "Trainer"):
         if "train" in vars(obj) and "unsloth" in sys.modules:  # it has bound train() as that was before our hooks
             probe.wrap(obj, "train", functools.partial(_train_through_hooks, obj))

@@ -65,7 +65,7 @@ class Session:
         settings.write(self.saved.pop("random", {}))
 
     def begun(self) -> None:
-        """After the callbacks have set themselves up, which may reset what they note."""
+        """Put back the totals and records, after the callbacks have set themselves up, which may reset them."""
         trainer = self.trainer
         self._trained |= {name for name, weight in trainer.model.named_parameters() if weight.requires_grad}
         if self.saved:
@@ -78,7 +78,7 @@ class Session:
                 self.put_random()
 
     def consider(self) -> None:
-        """After a step's or an epoch's logging, evaluation and saving, none of which a resume would repeat."""
+        """Save if it is due, after a step's or epoch's logging, evaluation and saving, which a resume would skip."""
         state, epoch_over, self.epoch_over = self.trainer.state, self.epoch_over, False
         stopping = self.trainer.control.should_training_stop
         epochs, within = divmod(state.global_step, self.steps_per_epoch)
@@ -157,7 +157,7 @@ class Hooks:
 
 
 def instrument(probe: Probe, module: Any) -> Callable[..., Any]:
-    """Returns its hook on train()."""
+    """Put on the hooks for resuming, and return the one on train()."""
     hooks, trainer, handler = Hooks(probe, module.TRAINER_STATE_NAME), module.Trainer, module.CallbackHandler
     for name, put in {
         "_load_from_checkpoint": Session.put_weights,
@@ -176,7 +176,7 @@ def instrument(probe: Probe, module: Any) -> Callable[..., Any]:
 
 
 def _is_simple(trainer: Any) -> bool:
-    """One process that holds the whole model, and a batch size that the Trainer does not search for."""
+    """True for one process that holds the whole model, and a batch size that the Trainer does not search for."""
     sharded = getattr(trainer, "is_deepspeed_enabled", False) or getattr(trainer, "is_fsdp_enabled", False)
     return not (sharded or trainer.args.world_size > 1 or trainer.args.auto_find_batch_size)
 

@@ -61,7 +61,7 @@ def _put_device(device: int) -> None:
 
 
 def _fractions() -> dict[int, float]:
-    """Of the devices that have a cap."""
+    """The share of its memory that may be used, for each device that has a cap."""
     if not torch.cuda.is_initialized():
         return _awaiting_cuda["fractions"]
     devices = range(torch.cuda.device_count())

@@ -99,7 +99,7 @@ def _typed_storage(storage: Any, dtype: Any) -> Any:
 
 
 def _is_dense(tensor: Any) -> bool:
-    """One strided storage holds all of it. The other kinds have reducers of their own that lead to such tensors."""
+    """True if one strided storage holds all of it. The other kinds have own reducers that lead to such tensors."""
     return (
         tensor.layout == torch.strided
         and type(tensor).__torch_dispatch__ is torch.Tensor.__torch_dispatch__
@@ -112,7 +112,7 @@ def _geometry(tensor: Any) -> tuple[Any, ...]:
 
 
 def _state(tensor: Any, on_card: Callable[[Any], Any]) -> tuple[Any, ...]:
-    """`on_card` gives what stands for a gradient on the GPU, which zero_grad() must be able to free."""
+    """A tensor's state. `on_card` gives what stands for a gradient on the GPU, which zero_grad() must still free."""
     if tensor.is_leaf and tensor.is_cuda and tensor.grad is not None:
         grad = on_card(tensor)
     else:
@@ -135,14 +135,14 @@ def _reduce_tensor(tensor: Any) -> Any:
 
 
 class _Paged:
-    """bitsandbytes' managed memory passes for the CPU's. It can be rolled back, but a copy would not serve the GPU."""
+    """Refuses to copy bitsandbytes' managed memory, which passes for the CPU's: a copy would not serve the GPU."""
 
     def __reduce__(self) -> Any:
         raise Unmovable("the state of a paged optimizer")
 
 
 def _reduce_gradient(tensor: Any) -> Any:
-    """One that nothing else refers to goes as a plain value, so no table of the inputs holds it."""
+    """Reduce a gradient. One that nothing else refers to goes as a value, so no table of the inputs holds it."""
     if devices.failed or not (_is_dense(tensor.grad) and gradients.is_private(tensor)) or tensor.grad.requires_grad:
         return tensor.grad
     storage, *layout = _geometry(tensor.grad)
@@ -164,7 +164,7 @@ def _tensor(cls: Any, geometry: tuple[Any, ...], origin: str | None) -> Any:
 
 @functools.cache
 def _severed(origin: str) -> Any:
-    """A graph cannot move. What it computed still prints as it did, and refuses to give wrong gradients."""
+    """A stand-in for a graph, which cannot move. Its result prints as it did, and refuses to give wrong gradients."""
 
     def backward(*_: Any) -> None:
         raise RuntimeError(
@@ -199,7 +199,7 @@ def _capture(tensor: Any) -> tuple[Any, ...]:
 
 
 def _sparse(tensor: Any) -> tuple[Any, ...] | None:
-    """An operation in place may give a sparse tensor other indices and values."""
+    """A sparse tensor's indices and values, which an operation in place may replace. None for any other tensor."""
     if tensor.layout != torch.sparse_coo:
         return None
     return _geometry(tensor._indices()), _geometry(tensor._values()), tuple(tensor.shape), tensor.is_coalesced()
@@ -273,21 +273,21 @@ def _load_script(saved: bytes) -> Any:
 
 
 def _put_optimizer(optimizer: Any, state: dict[str, Any]) -> None:
-    """Its own pickle drops the hooks, and the wrapper by which a scheduler counts steps."""
+    """Put back all attributes. Its own pickle drops the hooks, and the wrapper by which a scheduler counts steps."""
     vars(optimizer).update(state)
     if "_zero_grad_profile_name" in state:
         optimizer._patch_step_function()
 
 
 def _reduce_scaler(scaler: Any) -> Any:
-    """Its own pickle refuses between step() and update()."""
+    """Reduce a GradScaler between step() and update(), where its own pickle refuses."""
     if not vars(scaler).get("_per_optimizer_states"):
         return NotImplemented
     return copyreg.__newobj__, (type(scaler),), dict(vars(scaler))  # type: ignore[attr-defined]
 
 
 def _loader_state(loader: Any) -> tuple[Any, ...]:
-    """Persistent workers stay with the process that started them."""
+    """A loader's attributes, without its persistent workers, which stay with the process that started them."""
     return tuple(itertools.chain.from_iterable(item for item in vars(loader).items() if item[0] != "_iterator"))
 
 

@@ -102,7 +102,7 @@ def _checkpoint(
 
 
 def _can_be_copied(arguments: Any) -> bool:
-    """False for such as a library's cache, which the first pass may change."""
+    """True for tensors and plain values. False for such as a library's cache, which the first pass may change."""
     try:
         return all(torch.is_tensor(each) or is_plain(each) for each in ARGUMENTS.leaves(arguments))
     except TooDeep:

@@ -15,7 +15,7 @@ _MANAGES_VIRTUAL_MEMORY = 102  # an attribute of the driver's devices
 
 
 def can_expand() -> bool:
-    """False where the driver cannot, or the user has decided."""
+    """True if the driver can let segments grow, and the user has not decided the matter."""
     if any(_SETTING in os.environ.get(name, "") for name in ("PYTORCH_CUDA_ALLOC_CONF", "PYTORCH_ALLOC_CONF")):
         return False
     driver, answer = ctypes.CDLL("libcuda.so.1"), ctypes.c_int()
