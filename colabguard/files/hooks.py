@@ -94,7 +94,7 @@ def _listen() -> None:
     """Python cannot remove an audit hook, so there is one for good, which does nothing between runs."""
 
     def audit(event: str, arguments: tuple[Any, ...]) -> None:
-        if event in _handlers:
+        if event in _handlers and not (current and current.journal.thread.busy):
             _handlers[event](*arguments)
 
     sys.addaudithook(audit)
@@ -156,7 +156,7 @@ class Hooks:
     # Events
 
     def _opening(self, file: Any, _: object, flags: int) -> None:
-        if self.journal.thread.busy or type(file) is int:
+        if type(file) is int:
             return
         if not flags & _WRITES:
             self.looks.looking(file, reads=True)

@@ -326,9 +326,9 @@ class Journal:
         """Put an empty file in its place. Its time of 0 tells later whether anyone has opened it."""
         blank = self._vault.path(f"blank-{threading.get_native_id()}")
         try:
-            with open(blank, "wb", buffering=0) as file:
-                os.fchmod(file.fileno(), stat.S_IMODE(status.st_mode))
-                os.utime(file.fileno(), ns=(0, 0))
+            os.close(os.open(blank, os.O_WRONLY | os.O_CREAT, 0o600))
+            os.chmod(blank, stat.S_IMODE(status.st_mode))
+            os.utime(blank, ns=(0, 0))
             os.replace(blank, path)
         except OSError:  # the slot is about to be overwritten with the file
             self._vault.drop(slot, status.st_size)
