@@ -88,6 +88,10 @@ class CommandLine:
             )
         elif name in ("wget", "curl", "gdown"):
             return self._downloads(name, argv)
+        elif name == "zip" and not any(re.fullmatch(r"-\w*m\w*|--move", each) for each in argv):
+            self._writes([operands[0] + ".zip" * (not os.path.splitext(operands[0])[1])], appends=False)
+        elif name == "tar" and re.fullmatch(r"-?\w*c\w*f", argv[1]) and argv[2:] and "--remove-files" not in argv:
+            self._writes([argv[2]] * (argv[2] != "-"), appends=False)
         elif name == "unzip":
             self._unpacks(paths[0], _value(argv, "-d") or ".")
         elif name == "tar" and re.fullmatch(r"-?\w*x\w*", argv[1]):

@@ -419,6 +419,17 @@ def test_files_that_a_program_moved_in_from_elsewhere_never_pass_for_new_ones(ke
     kernel.ok("del os.environ['FROM']")
 
 
+def test_an_archive_that_only_the_failed_attempt_made_goes(kernel):
+    cell = """
+        def main(batch_size=64):
+            if batch_size > 40 and short.__name__ == "short":
+                assert not os.system("tar czf upload.tgz upload")
+            short(batch_size)
+        main()
+    """
+    assert "upload.tgz" not in rescued(kernel, "", cell)
+
+
 def test_fetching_and_unpacking_in_the_statement_that_fails(kernel, tmp_path):
     before = f"shutil.make_archive({str(tmp_path / 'pets')!r}, 'gztar', '.', 'upload'); shutil.rmtree('upload')"
     line = f"curl -sO file://{tmp_path}/pets.tar.gz && tar xzf pets.tar.gz && mkdir -p a/b && mv upload/1.jpg a/b"
