@@ -10,7 +10,7 @@ SET_UP = """
 import copy, os, torch
 from torch import nn
 torch.manual_seed(0), torch.set_num_threads(1)
-model = nn.Sequential(*[nn.Sequential(nn.Conv1d(4, 4, 1), nn.Tanh()) for _ in range(64)])
+model = nn.Sequential(*[nn.Sequential(nn.Conv1d(4, 4, 1), nn.Tanh()) for _ in range(144)])
 twin, x = copy.deepcopy(model), torch.randn(1, 4, 100_000)
 def step(model):
     optimizer = torch.optim.SGD(model.parameters(), 0.1)
@@ -24,7 +24,7 @@ for epoch in range(3):
     assert not (epoch == 2 and os.path.exists("stop"))
     step(model)
 """
-OPTIONS = "--ram-limit 130MB"
+OPTIONS = "--ram-limit 200MB"  # far from both the 230 MB of activations and the 50 of a recomputed step
 
 
 def recomputed(kernel):
