@@ -21,6 +21,7 @@ class Options:
     min_batch: int = 1
     batch: str | None = None
     keep_batch: bool = False
+    lower_batch: bool = False
     stall_timeout: float | None = None
     timeout: float | None = None
     checkpoint_every: float | None = None
@@ -44,7 +45,9 @@ def add_to(parser: argparse.ArgumentParser, *, cell: bool) -> None:
     add("--retries", type=_number(int, 0), metavar="N", help=f"at most N retries (default: {Options.retries})")
     add("--min-batch", type=_number(int, 1), metavar="N", help="never go below this batch size")
     add("--batch", type=_name, metavar="NAME", help="the batch size's name, where it is an unusual one")
-    add("--keep-batch", action="store_true", help="keep the effective batch of a PyTorch loop")
+    either = parser.add_mutually_exclusive_group().add_argument
+    either("--keep-batch", action="store_true", help="never lower a training batch: stop instead")
+    either("--lower-batch", action="store_true", help="lower the batch itself: faster, and another experiment")
     add("--stall-timeout", type=_number(float, 0.001), metavar="S", help="end it after S seconds of no work")
     add("--timeout", type=_number(float, 0.001), metavar="S", help="end it after S seconds, and keep its work")
     add(

@@ -46,6 +46,7 @@ class Plan:
     keep_batch: bool = False
     ram_limit: int = 0  # 0 where no step need be measured against it
     supervisor: int = 0  # its process
+    lower_batch: bool = False
 
     def of(self, kind: type[T]) -> list[T]:
         """Its remedies or facts of one kind."""

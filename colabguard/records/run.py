@@ -300,4 +300,5 @@ class Job:
         told, options = self.attempt, self.run.options
         chosen = options.batch, options.min_batch, checkpoint_dir, options.checkpoint_every, options.keep_batch
         known = any(each.step and not each.step.from_shapes for each in self.run.attempts[-2:-1])
-        return Plan(told.remedies, told.facts, *chosen, 0 if known else self.run.ram_limit, os.getpid())
+        limit = 0 if known else self.run.ram_limit
+        return Plan(told.remedies, told.facts, *chosen, limit, os.getpid(), options.lower_batch)
