@@ -12,11 +12,13 @@ from typing import TYPE_CHECKING, Any
 import colabguard
 from colabguard import dashboard, diagnosis, planning, preview
 from colabguard.diagnosis.own_fault import of_own_fault
+from colabguard.launch import keys
 from colabguard.launch.command import CommandLauncher
 from colabguard.probe.tracebacks import error_chain
 from colabguard.records import Cause, secrets, units
 from colabguard.records.errors import GuardError, interrupted
 from colabguard.records.options import Options
+from colabguard.records.plan import Plan
 from colabguard.records.run import Attempt, Evidence, Status
 from colabguard.run import Run
 from colabguard.storage import remembered, runs
@@ -50,7 +52,7 @@ def guard_cell(text: str, shell: Any, options: Options) -> BaseException | None:
             launcher = CellLauncher(cell, shell, run, view, place)
         # From here on there is work to lose. An interrupt that the cell did not get is raised once that is kept.
         with interrupts.held(), contextlib.closing(launcher):
-            raised = _guard(launcher, run, view)
+            raised = _guard(text, launcher, run, view)
             return raised or (interrupted() if interrupts.take() else None)
 
 
@@ -62,14 +64,16 @@ def guard_command(argv: list[str], options: Options) -> Run:
     with _shown(run, None) as view, scratch() as place:
         launcher = CommandLauncher(argv, run, view, place)
         with contextlib.closing(launcher):
-            _guard(launcher, run, view)
+            _guard(shlex.join(argv), launcher, run, view)
     return run
 
 
-def _guard(launcher: CellLauncher | CommandLauncher, run: Run, view: dashboard.View) -> BaseException | None:
+def _guard(text: str, launcher: CellLauncher | CommandLauncher, run: Run, view: dashboard.View) -> BaseException | None:
     if run.options.fresh:
         remembered.forget(launcher.key)
     recalled = remembered.recall(launcher.key, run.runtime, run.options.ram_limit)
+    if recalled.remedies and not planning.still_wanted(recalled, run.options, keys.may_train(text)):
+        recalled = Plan()
     try:
         supervise(launcher, run, recalled, view)
     except Exception as fault:
@@ -85,7 +89,7 @@ def _guard(launcher: CellLauncher | CommandLauncher, run: Run, view: dashboard.V
     _conclude(run)
     cause = run.attempts[-1].cause
     launcher.files.settle(run.status == Status.SUCCEEDED, keeps_variables=not (cause and cause.is_memory))
-    worth = planning.worth_remembering(run.attempts)
+    worth = planning.worth_remembering(run.attempts, run.options)
     if any(each.cause and each.cause.is_memory for each in run.attempts) and (worth.remedies or not cause):
         remembered.remember(launcher.key, run.runtime, run.options.ram_limit, worth)
     return error

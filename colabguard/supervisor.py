@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import copy
 import functools
 
 from colabguard import diagnosis, planning
@@ -26,9 +27,7 @@ def supervise(launcher: Launcher, run: RunRecord, first: Plan, view: View) -> No
             run.attempts.pop()
             view.announce("That retry cannot be made after all.")
             return run.note(*_decide(run, str(reason)).notes)
-        run.amend(evidence=findings.gather(evidence, run))
-        run.amend(diagnosis=None if evidence.succeeded else diagnosis.explain(evidence, run))
-        run.amend(memory=planning.memory(run.attempts, run.options))
+        _examine(run, evidence)
         decision = _decide(run, None)
         if isinstance(decision, Retry) and (obstacle := launcher.obstacle(run)):  # looking takes time
             decision = _decide(run, obstacle)
@@ -38,6 +37,26 @@ def supervise(launcher: Launcher, run: RunRecord, first: Plan, view: View) -> No
         view.announce(status.retrying(job.attempt, decision))
         job = run.begin(decision.remedies, job.attempt.facts)
         run.amend(memory=planning.memory(run.attempts, run.options))
+
+
+def _cure(run: RunRecord, evidence: Evidence) -> None:
+    """Go on in the process that waits, if that is the plan. Else its error ends the attempt, like any other."""
+    trial = copy.copy(run)  # so that no view shows a failure that is not yet one
+    trial.attempts = list(run.attempts)
+    _examine(trial, evidence)
+    decision = _decide(trial, None)
+    if isinstance(decision, Retry) and decision.in_place:
+        failed = trial.attempts[-1]
+        run.amend(evidence=evidence, diagnosis=failed.diagnosis, memory=failed.memory, decision=decision)
+        run.note(*decision.notes)
+        run.go_on(decision.remedies)
+        run.amend(memory=planning.memory(run.attempts, run.options))
+
+
+def _examine(run: RunRecord, evidence: Evidence) -> None:
+    run.amend(evidence=findings.gather(evidence, run))
+    run.amend(diagnosis=None if evidence.succeeded else diagnosis.explain(evidence, run))
+    run.amend(memory=planning.memory(run.attempts, run.options))
 
 
 def _decide(run: RunRecord, obstacle: str | None) -> Decision:
@@ -55,5 +74,6 @@ def _launch_and_watch(launcher: Launcher, job: Job, view: View) -> Evidence:
     evidence = None
     while evidence is None:  # a launch turns back from a checkpoint or an input that it cannot use
         with launcher.launch(job) as subject:
-            evidence = watch(subject, job, [view.refresh, launcher.files.make_room], is_undersized)
+            chores = [view.refresh, launcher.files.make_room]
+            evidence = watch(subject, job, chores, is_undersized, functools.partial(_cure, job.run))
     return evidence

@@ -110,7 +110,8 @@ def with_divergence(found: Diagnosis, nan_since: int | None) -> Diagnosis:
 
 
 def located(found: Diagnosis, frames: Sequence[Frame]) -> Diagnosis:
-    return replace(found, where=stacks.users_line(frames), phase=stacks.phase(frames))
+    where, outside = stacks.users_line(frames), stacks.is_outside_model(frames)
+    return replace(found, where=where, phase=stacks.phase(frames), outside_model=outside)
 
 
 def signal_of(exit_code: int | None) -> int | None:

@@ -17,6 +17,7 @@ MAX_STACKS = 8
 _THREAD = re.compile(r"(Current thread|Thread|Stack) (0x[0-9a-f]{1,16} )?.{0,80}\(most recent call first\):")
 _FRAME = re.compile(r'  File "(.{1,600})", line (\d{1,9}|\?\?\?) in (.{1,600})')
 _PHASE_FUNCTION = re.compile(r"_?(?:run_|do_)?([a-z]{3,10})(?:_(?:one_)?(step|batch|loop|epoch|model|fn))?")
+_IN_PASS = re.compile(r"/torch/(?:nn/modules/module|autograd/\w+)\.py$")
 _ESCAPED = re.compile(r"\\(?:x([0-9a-f]{2})|u([0-9a-f]{4})|U(000[0-9a-f]{5}))")
 
 
@@ -66,6 +67,11 @@ def phase(frames: Sequence[Frame]) -> Phase | None:
         ):
             return named
     return None
+
+
+def is_outside_model(frames: Sequence[Frame]) -> bool:
+    """Whether the stack is known, and goes through neither a PyTorch module's call nor a backward pass."""
+    return bool(frames) and not any(frame.function == "forward" or _IN_PASS.search(frame.file) for frame in frames)
 
 
 def useful(stacks: Iterable[Stack]) -> tuple[Stack, ...]:

@@ -31,6 +31,7 @@ class CellProcess(Foreground):
         self.evidence: Evidence | None = None
 
     def wait(self, watchdog: Watchdog, heartbeat: Heartbeat) -> None:
+        watchdog.evidence.gpu_for_isolation = self._notebook.card.doubled
         self.calls = calls = Calls(self._notebook.home.shell, self, watchdog, heartbeat, self._channel)
         self.serve(watchdog, heartbeat, lambda: bool(calls.farewell and calls.farewell.lingers))
 

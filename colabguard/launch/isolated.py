@@ -103,7 +103,6 @@ class Isolated(abc.ABC):
             return
         self._calls = calls
         process.evidence.gpu_held_by_kernel = self._held_on_gpu
-        process.evidence.gpu_for_isolation = notebook.card.doubled
         process.evidence.past_a_floor = bool(notebook.card.doubled) and not notebook.files.is_harmless()
         if resume and attempt.resumed and attempt.remedies and not attempt.changes:
             # The size lies where only a fresh start meets it.

@@ -3,10 +3,13 @@
 from __future__ import annotations
 
 import contextlib
+import itertools
 import os
 import re
+import sys
 import types
 from collections import Counter
+from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -19,16 +22,28 @@ if TYPE_CHECKING:
 
 _FILE = re.compile(r"[\w./~-]+\.(?:py|sh|ya?ml|json|toml|ini|cfg|config|pbtxt)\b")
 _LARGEST_FILE = 2**20
+_FRAMEWORKS = ("torch", "keras", "tensorflow")
 
 
 def files_named(text: str) -> list[str]:
     """Digests of the scripts and configs that a cell or command names."""
-    found = []
-    for name in sorted(set(_FILE.findall(text))):
+    return [digest(content) for content in _contents(sorted(set(_FILE.findall(text))))]
+
+
+def may_train(text: str) -> bool:
+    """True if a framework whose batch can be kept is loaded, or named here or in the scripts that this may run."""
+    scripts = [Path(name) for name in _FILE.findall(text) if name.endswith((".py", ".sh"))]
+    beside = (each for script in scripts for each in itertools.islice(script.parent.glob("*.py"), 100))
+    sources = itertools.chain([text.encode(errors="replace")], _contents(scripts), _contents(beside))
+    loaded = any(name in sys.modules for name in _FRAMEWORKS)
+    return loaded or any(name.encode() in source for source in sources for name in _FRAMEWORKS)
+
+
+def _contents(names: Iterable[str | Path]) -> Iterator[bytes]:
+    for name in names:
         with contextlib.suppress(OSError, ValueError):
             if os.path.isfile(name) and os.path.getsize(name) <= _LARGEST_FILE:
-                found.append(digest(Path(name).read_bytes()))
-    return found
+                yield Path(name).read_bytes()
 
 
 def of_cell(text: str, inputs: Inputs, namespace: dict[str, Any], writes: set[str], options: Options) -> str:

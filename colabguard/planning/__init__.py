@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
+from dataclasses import replace
 
 from colabguard.planning import (
     activations,
@@ -10,6 +11,7 @@ from colabguard.planning import (
     evaluation_outputs,
     foreach,
     jobs,
+    keeping,
     larger_batch,
     measured,
     no_hooks,
@@ -24,9 +26,10 @@ from colabguard.planning import (
     workers,
 )
 from colabguard.planning.case import Case
+from colabguard.records import facts
 from colabguard.records.options import Options
 from colabguard.records.plan import Decision, Plan, Retry, Stop
-from colabguard.records.remedies import Ceiling
+from colabguard.records.remedies import Ceiling, KeepTotal, Recompute, Remedy, Split
 from colabguard.records.run import Attempt
 
 # Each returns a Decision, or passes the case on, perhaps with a remedy that is not enough by itself.
@@ -43,6 +46,7 @@ PROPOSERS = (
     refused.propose,
     segments.propose,
     foreach.propose,
+    keeping.propose,
     activations.propose,
     own_share.propose,
     too_large.propose,
@@ -66,6 +70,8 @@ def plan(attempts: Sequence[Attempt], options: Options) -> Decision:
             outcome = propose(outcome)
     if isinstance(outcome, Retry) and len(attempts) > options.retries:
         return Stop((*outcome.notes, "No retries were left. --retries N allows more."))
+    if isinstance(outcome, Retry) and last.evidence.waiting:
+        return replace(outcome, in_place=_can_go_on(last.remedies, outcome.remedies))
     if isinstance(outcome, Retry) and last.obstacle:
         withheld = outcome.remedies if last.cause and last.cause.is_memory else ()
         then = " The next run of this code starts with what the retry would have changed." * bool(withheld)
@@ -83,11 +89,28 @@ def is_undersized(attempts: Sequence[Attempt], options: Options) -> bool:
     return larger_batch.is_due(Case.of(attempts, options))
 
 
-def worth_remembering(attempts: Sequence[Attempt]) -> Plan:
+def worth_remembering(attempts: Sequence[Attempt], options: Options) -> Plan:
     """The remedies that worked or were withheld, without the ceilings for sizes that only earlier attempts had."""
     last = attempts[-1]
     remedies = getattr(last.decision, "withheld", ()) if last.diagnosis else last.remedies
     passing = {ceiling.new for attempt in attempts for ceiling in Plan(attempt.remedies).ceilings}
     passing -= {knob.value for knob in attempts[0].knobs}
     kept = (each for each in remedies if not (isinstance(each, Ceiling) and each.old in passing))
-    return Plan(tuple(kept), last.facts)
+    return Plan(tuple(kept), last.facts, lower_batch=options.lower_batch)
+
+
+def still_wanted(remembered: Plan, options: Options, has_model: bool) -> bool:
+    """False if the options contradict what was remembered. `has_model` says that the code may train one."""
+    lowers = any(each.kind == "batch" and each.phases != ("eval",) for each in remembered.ceilings)
+    lowers &= not any([remembered.of(facts.TrainerAccumulates), remembered.of(KeepTotal)])
+    if options.lower_batch:
+        return remembered.lower_batch or lowers or not any([remembered.of(Split), remembered.of(Recompute)])
+    if not (lowers and remembered.lower_batch):
+        return True
+    return not options.keep_batch and (not has_model or bool(remembered.of(facts.Unsplittable)))
+
+
+def _can_go_on(before: tuple[Remedy, ...], after: tuple[Remedy, ...]) -> bool:
+    """Can a running process get from the one set of remedies to the other?"""
+    new, dropped = set(after) - set(before), set(before) - set(after)
+    return bool(new) and all(each.IN_PLACE for each in new) and set(map(type, dropped)) <= set(map(type, new))

@@ -1,37 +1,59 @@
-"""Where the batch can go no lower or is to be kept: recompute the activations, and have the heap give them back."""
+"""Where the batch is to be kept or can go no lower: recompute the activations, and have the heap give them back."""
 
 from __future__ import annotations
+
+from dataclasses import replace
 
 from colabguard.planning import measured
 from colabguard.planning.case import Case
 from colabguard.planning.measured import Measured
-from colabguard.records.plan import Decision
-from colabguard.records.remedies import Recompute, Remedy, ReturnFreed, Split
+from colabguard.records.plan import Decision, Plan
+from colabguard.records.remedies import Recompute, Remedy, ReturnFreed
 
 
 def propose(case: Case) -> Case | Decision:
+    if missed := _missed(case):
+        return missed
     found = measured.of_shortage(case)
-    if not found or not found.need.profile or case.plan.of(Split):
+    if not found or not found.need.profile:
         return case
     samples = measured.least(case, found)
     if found.need.fits(samples):
         return case
-    if found.knob and found.knob.kind == "split" and not _choices(case, found, samples):
-        samples = 1  # the batch will be split, and perhaps even one sample needs them
-    if found.need.fits(samples) or not (choices := _choices(case, found, samples)):
+    if found.knob and found.knob.kind == "split" and (found.size < found.knob.value or not choices(found, samples)):
+        # The batch will be split, and perhaps even the smallest part that will do needs them.
+        samples = least if can_fit(found, least := measured.least_part(found)) else 1
+    if found.need.fits(samples) or not (enough := choices(found, samples)):
         return case
-    case = case.adding(*choices[0])
-    return case.retry(found.knob) if found.adding(*choices[0]).fits() else case
+    case = case.adding(*enough[0])
+    return case.retry(found.knob) if found.adding(*enough[0]).fits() else case
 
 
-def _choices(case: Case, found: Measured, samples: float) -> list[tuple[Remedy, ...]]:
-    """The sets of remedies with which so many samples fit, the cheapest first."""
-    step, choices = found.need.step, list[tuple[Remedy, ...]]()
-    if not step.on_card and not case.plan.of(ReturnFreed):
-        choices.append((ReturnFreed(found.saving(ReturnFreed(), samples)),))
-    if step.recomputed and not case.plan.of(Recompute):
+def can_fit(found: Measured, samples: float) -> bool:
+    return found.need.fits(samples) or bool(choices(found, samples))
+
+
+def choices(found: Measured, samples: float) -> list[tuple[Remedy, ...]]:
+    """The sets of further remedies with which so many samples fit, the cheapest first."""
+    step, has, sets = found.need.step, Plan(found.need.remedies).of, list[tuple[Remedy, ...]]()
+    if not step.on_card and not has(ReturnFreed):
+        sets.append((ReturnFreed(found.saving(ReturnFreed(), samples)),))
+    if step.recomputed and not has(Recompute):
         # Recomputing frees and allocates without rest, which is when the heap keeps most.
-        first = choices[0] if choices else ()
-        models = step.models
-        choices.append((*first, Recompute(models, found.adding(*first).saving(Recompute(models), samples))))
-    return [each for each in choices if found.adding(*each).need.fits(samples)]
+        first = sets[0] if sets else ()
+        whole = samples == step.samples
+        for blocks in (*(dict(step.partly) if whole else ()), 0):
+            remedy = Recompute(step.models, 0, blocks, step.fitted if whole else 0)
+            sets.append((*first, replace(remedy, saves=found.adding(*first).saving(remedy, samples))))
+    return [each for each in sets if found.adding(*each).need.fits(samples)]
+
+
+def _missed(case: Case) -> Decision | None:
+    """Where recomputing some blocks, or in some calls, was not enough, all are recomputed."""
+    found = measured.latest(case) if case.shortage() and not case.diagnosis.outside_model else None
+    sparing = [each for each in Plan(found.need.remedies).of(Recompute) if each.blocks or each.above] if found else []
+    if not (found and sparing and found.need.step.learns and set(sparing) <= set(case.attempt.remedies)):
+        return None
+    every = Recompute(found.need.step.models)
+    more = replace(every, saves=sparing[-1].saves + found.saving(every, found.samples))
+    return case.adding(more, replacing=sparing).retry(found.knob)

@@ -10,6 +10,7 @@ from colabguard.planning import suspects
 from colabguard.planning.companions import Companions
 from colabguard.records import Cause, Diagnosis, Knob, Origin
 from colabguard.records.facts import Choices
+from colabguard.records.memory import Step
 from colabguard.records.options import Options
 from colabguard.records.plan import Plan, Retry, Stop
 from colabguard.records.remedies import Ceiling, KeepTotal, OneProcess, Remedy, Split
@@ -25,6 +26,7 @@ class Case:
     options: Options
     remedies: tuple[Remedy, ...]
     notes: tuple[str, ...] = ()
+    may_split: bool = True  # False once it is clear that the batch cannot be kept
 
     @classmethod
     def of(cls, attempts: Sequence[Attempt], options: Options) -> Case:
@@ -57,13 +59,18 @@ class Case:
 
     def suspects(self) -> list[Knob]:
         """The sizes that could have caused the last attempt's shortage, likeliest first."""
-        return suspects.ranked(self.attempt, self.options, next(reversed(self.shortages()), None))
+        return suspects.ranked(self.attempt, self.options, next(reversed(self.shortages()), None), self.may_split)
 
     def shortage(self) -> Shortage | None:
         """The last attempt's shortage, if it ran short of RAM or GPU memory in a way that a remedy may cure."""
         if self.attempt.cause not in (Cause.HOST_OOM, Cause.GPU_OOM) or not self.diagnosis.curable:
             return None
         return Shortage.of(self.attempt, next(iter(self.suspects()), None))
+
+    def step_of(self, call: Knob) -> Step | None:
+        """The last step of that call's model that was measured."""
+        steps = (each.step for each in reversed(self.attempts) if each.step)
+        return next((step for step in steps if call.model in step.models), None)
 
     def refused_knob(self, index: int) -> Knob | None:
         """The batch that was lowered for that attempt, if it then met an error about sizes at once."""
@@ -96,8 +103,7 @@ class Case:
     def with_size(self, knob: Knob, size: int) -> Case:
         """Lower the knob. Sizes that earlier attempts had get the ceiling too, since a checkpoint may hold them."""
         if knob.kind == "split":
-            others = (each for each in self.remedies if not (isinstance(each, Split) and each.limit(knob) < knob.value))
-            return replace(self, remedies=(*others, Split(knob.phase, knob.value, size)))
+            return self._in_parts(knob, size)
         ceilings, phases = self.plan.ceilings, suspects.phases_of(knob, self.attempt)
         before = {each.new for each in ceilings if each.covers(knob)}
         related = [
@@ -110,6 +116,13 @@ class Case:
             kept = (each for each in kept if not isinstance(each, KeepTotal))
             added.append(companions.keeping_total(size))
         return replace(self, remedies=(*kept, *added))
+
+    def _in_parts(self, call: Knob, part: int) -> Case:
+        step, earlier = self.step_of(call), [each for each in self.plan.of(Split) if each.limit(call) < call.value]
+        models, above = (step.models, 0 if earlier else step.fitted) if step else ((), 0)
+        split = Split(call.phase, call.value, part, models, above, suspects.is_whole_set(call, self.attempt))
+        covered = [each for each in earlier if not models or (each.models and set(each.models) <= set(models))]
+        return self.adding(split, replacing=covered)
 
     def adding(self, *remedies: Remedy, replacing: Sequence[Remedy] = ()) -> Case:
         return replace(self, remedies=(*(each for each in self.remedies if each not in replacing), *remedies))

@@ -7,11 +7,12 @@ from dataclasses import dataclass, replace
 from colabguard.planning import suspects
 from colabguard.planning.case import Case
 from colabguard.records import Cause, Knob, facts
+from colabguard.records.memory import Step
 from colabguard.records.plan import Retry
 from colabguard.records.remedies import Remedy, Split
 from colabguard.records.run import Attempt
 from colabguard.sizing.estimate import tidy
-from colabguard.sizing.need import Need
+from colabguard.sizing.need import NORMALISED_PART, Need
 from colabguard.sizing.shortages import Shortage
 
 EXPLAINS = 0.85  # of the memory that there was: a step that needs less is not what ran out of it
@@ -62,13 +63,13 @@ def latest(case: Case) -> Measured | None:
     workers = 0 if step.on_card else source.evidence.worker_ram / step.samples
     accumulates = bool(case.plan.of(facts.TrainerAccumulates))
     capacity = step.capacity or (source.room.gpu if step.on_card else source.room.ram)
-    need = Need(step, capacity, other, workers, source.remedies, accumulates)
+    need = Need(step, capacity, other, workers, _bearing(source.remedies, step, knob), accumulates)
     if short and need.profile and (peak := need.total(step.samples)) >= EXPLAINS * need.capacity:
         activations = need.parts(step.samples)["activations"]
         unexplained = max(Shortage.of(source, knob).demand - peak, 0) if step.on_card else 0
         need = replace(need, scale=1 + unexplained / activations) if activations > unexplained else need
-    remedies = case.remedies
-    if knob and knob.kind == "split" and not case.plan.of(Split):
+    remedies = _bearing(case.remedies, step, knob)
+    if knob and knob.kind == "split" and case.plan.limit(knob) == knob.value:
         remedies += (Split(knob.phase, knob.value, knob.value),)  # which is how it would be lowered
     if not (knob and per_unit):
         return Measured(replace(need, remedies=remedies), None, 1.0, step.samples)
@@ -85,7 +86,7 @@ def of_shortage(case: Case) -> Measured | None:
     suspect = next(iter(case.suspects()), None)
     if not attempt.step and found.knob and not suspects.same(found.knob, suspect):
         return None
-    as_run = replace(found.need, remedies=attempt.remedies)
+    as_run = replace(found.need, remedies=_bearing(attempt.remedies, found.need.step, found.knob))
     return found if as_run.total(found.samples) >= EXPLAINS * as_run.capacity > 0 else None
 
 
@@ -110,10 +111,29 @@ def least(case: Case, found: Measured) -> float:
     return min(case.options.min_batch * found.per_unit, found.samples)
 
 
+def least_part(found: Measured) -> int:
+    """The fewest samples in a part with which the step trains about as well as whole."""
+    step = found.need.step
+    return min(NORMALISED_PART, step.samples) if step.splitting and step.splitting.normalises else 1
+
+
+def _bearing(remedies: tuple[Remedy, ...], step: Step, knob: Knob | None) -> tuple[Remedy, ...]:
+    """Those that bear on this step, and not only on another model or phase."""
+
+    def bears(remedy: Remedy) -> bool:
+        if isinstance(remedy, Split):
+            return bool(knob and remedy.limit(knob) < knob.value)
+        return all(map(remedy.serves, step.models))
+
+    return tuple(filter(bears, remedies))
+
+
 def _per_unit(attempt: Attempt, knob: Knob | None) -> float:
     """0 where nothing ties the knob to the call that was measured."""
     assert attempt.step is not None
     samples, size = attempt.step.samples, attempt.in_force(knob) if knob else 0
+    if knob and knob.kind == "split":  # a step is measured whole, whatever its parts
+        return float(samples == knob.value)
     if size and (samples % size == 0 or size in attempt.step.shape[1:2]):  # several crops, or the sequence first
         return samples / size
     return 1.0 if samples < size and knob in attempt.active else 0.0  # the dataset is smaller than the batch

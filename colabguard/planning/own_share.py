@@ -5,6 +5,7 @@ from __future__ import annotations
 from colabguard.planning import too_large
 from colabguard.planning.case import Case
 from colabguard.records import Cause
+from colabguard.records.memory import Splitting
 from colabguard.records.plan import Decision, Retry
 from colabguard.records.remedies import OneProcess
 
@@ -17,6 +18,9 @@ def propose(case: Case) -> Case | Decision:
     if attempt.cause != Cause.GPU_OOM or not extra or case.options.start != "auto" or case.plan.of(OneProcess):
         return case
     knob = shortage.knob if (shortage := case.shortage()) else None
+    tried = attempt.step.splitting if attempt.step and attempt.evidence.waiting else None
+    if knob and knob.kind == "split" and tried == Splitting() and not too_large.verdict(case):
+        return case  # parts give the same result at once, and keep the protection
     if knob and case.options.min_batch < attempt.in_force(knob) < knob.value and not too_large.verdict(case):
         return case  # the size is ours already, and lowering it again is not worth the protection
     if attempt.evidence.command or attempt.evidence.past_a_floor or attempt.seconds > LONGEST_REPEATED:

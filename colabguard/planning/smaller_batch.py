@@ -7,7 +7,8 @@ from dataclasses import replace
 
 from colabguard.planning import measured, suspects
 from colabguard.planning.case import SETTLED_BY, Case
-from colabguard.records import Knob, Origin
+from colabguard.planning.companions import Companions
+from colabguard.records import Knob, Origin, facts
 from colabguard.records.plan import Decision
 from colabguard.sizing import estimate
 from colabguard.sizing.shortages import Shortage
@@ -38,7 +39,10 @@ def propose(case: Case) -> Case | Decision:
         case = _mention_rivals(case)
     size = fitting or estimate.fitting_size(shortage, before)
     if (knob.kind, knob.phase) == ("split", "eval"):  # small parts cost nothing in the result, and another try does
-        return _lower(case, knob, min(size, case.attempt.size("batch") or size // LAST_DROP))
+        usual = case.attempt.size("batch") or 0
+        return _lower(
+            case, knob, min(size, usual) if 0 < usual < shortage.size else size // (1 if fitting else LAST_DROP)
+        )
     guess = not fitting and shortage.is_guess and shortage.is_measurable and 2 * size < shortage.size
     return _lower(case, knob, size, guess)
 
@@ -89,11 +93,20 @@ def _lower(case: Case, knob: Knob, size: int, guess: bool = False) -> Decision:
     if now <= least:
         reason = f"{knob.name} is {now}, which is as low as {'--min-batch allows' if least > 1 else 'it goes'}."
         can_split = least > 1 and knob.phase != "eval" and suspects.largest(case.attempt, "split")
-        hint = " --keep-batch can run the batch in parts." if can_split and not case.options.keep_batch else ""
+        hint = " Without --lower-batch the batch runs in parts." if can_split and case.options.lower_batch else ""
         return case.stop(reason + hint)
+    if case.options.keep_batch and _is_another_experiment(case, knob):
+        return case.stop(f"Nothing but a lower {knob.name} can help, and --keep-batch allows none.")
     if (accepted := case.accepted(knob)) and not any(least <= each < now for each in accepted):
         return case.stop(f"{knob.name} is {now}, and the script accepts no lower value.")
     return case.with_size(knob, case.nearest_accepted(knob, max(min(size, now - 1), least))).retry(knob, guess)
+
+
+def _is_another_experiment(case: Case, knob: Knob) -> bool:
+    """True for a training batch, unless accumulation makes up for lowering it."""
+    evaluates = knob.phase == "eval" or (knob.phase == "either" and case.diagnosis.phase == "eval")
+    adds_up = knob.keeps_total or case.plan.of(facts.TrainerAccumulates) or Companions.of(knob, case.attempt)
+    return knob.kind == "batch" and not (evaluates or adds_up)
 
 
 def _mention_rivals(case: Case) -> Case:

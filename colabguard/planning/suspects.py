@@ -15,19 +15,14 @@ from colabguard.sizing.shortages import Shortage
 _BASE = re.compile(r"(?<![a-z])(?:base|defaults?|common)(?![a-z])", re.IGNORECASE)
 
 
-def ranked(attempt: Attempt, options: Options, before: Shortage | None) -> list[Knob]:
+def ranked(attempt: Attempt, options: Options, before: Shortage | None, may_split: bool = True) -> list[Knob]:
     """Batch sizes, or the call of a model that is to be split. `before` led to this attempt."""
     assert attempt.diagnosis is not None
     plan, phase = Plan(attempt.remedies, attempt.facts), attempt.diagnosis.phase
-    splittable = not plan.of(facts.Unsplittable)
-    if splittable and (whole := _whole_set(attempt)):
-        return [whole]
     knobs = _batches(attempt, phase, named=bool(options.batch))
-    call = largest(attempt, "split")
-    evaluating = phase == "eval" or (knobs and knobs[0].phase == "eval")
-    must_stay = keeps_batch(plan, options) or plan.of(facts.BuiltFromSize)
-    splits = must_stay and not evaluating and not plan.of(facts.TrainerAccumulates)
-    if call and splittable and ((splits and call.phase == "train") or not knobs):
+    evaluating = phase == "eval" or bool(knobs and knobs[0].phase == "eval")
+    call = _call(attempt, evaluating) or (None if knobs else largest(attempt, "split"))
+    if call and may_split and (not knobs or _keeps_batch(call, knobs, attempt, options)):
         return [call]
     # Where lowering the likeliest made no difference, go on with the one that was tried in its place.
     idle = knobs and knobs[0] not in attempt.active and plan.limit(knobs[0]) == knobs[0].value
@@ -36,13 +31,18 @@ def ranked(attempt: Attempt, options: Options, before: Shortage | None) -> list[
     return knobs
 
 
-def keeps_batch(plan: Plan, options: Options) -> bool:
-    return options.keep_batch or any(split.phase == "train" for split in plan.of(Split))
-
-
 def same(one: Knob | None, other: Knob | None) -> bool:
     """Also true for a source and the sink that it feeds."""
-    return bool(one and other and one.kind == other.kind and (one.phase == "eval") == (other.phase == "eval"))
+    if not (one and other) or (one.model and other.model and one.model != other.model):
+        return False
+    return one.kind == other.kind and (one.phase == "eval") == (other.phase == "eval")
+
+
+def is_whole_set(call: Knob, attempt: Attempt) -> bool:
+    """`model(x_test)`: an evaluation that no batch size made so large."""
+    sizes = {knob: attempt.in_force(knob) for knob in (*attempt.knobs, *attempt.active) if knob.kind == "batch"}
+    made = call.value in sizes.values() or any(call.value < sizes.get(knob, 0) for knob in attempt.active)
+    return call.phase == "eval" and not made
 
 
 def largest(attempt: Attempt, kind: Kind) -> Knob | None:
@@ -112,10 +112,23 @@ def _batches(attempt: Attempt, phase: Phase | None, named: bool) -> list[Knob]:
     return list(distinct.values())
 
 
-def _whole_set(attempt: Attempt) -> Knob | None:
-    """`model(x_test)`: an evaluation of that many samples, if no batch size made it so large."""
-    samples = attempt.evidence.evaluating
-    sizes = {knob: attempt.in_force(knob) for knob in (*attempt.knobs, *attempt.active) if knob.kind == "batch"}
-    if samples < 2 or samples in sizes.values() or any(samples < sizes.get(knob, 0) for knob in attempt.active):
-        return None
-    return Knob("split", "eval", samples, "the model's call", "", Origin.SINK)
+def _call(attempt: Attempt, evaluating: bool) -> Knob | None:
+    """The model's call that ran short: the one that was running, that was measured, or else the latest large one."""
+    step, samples = attempt.step, attempt.evidence.evaluating
+    if samples > 1:
+        model = step.models[-1] if step and step.models and step.samples == samples else ""
+        return Knob("split", "eval", samples, "the model's call", "", Origin.SINK, model=model)
+    calls = [knob for knob in attempt.knobs if knob.kind == "split" and (knob.phase == "eval") == evaluating]
+    measured = [knob for knob in calls if step and knob.model in step.models and knob.value == step.samples]
+    return max(reversed(measured or calls), key=lambda knob: knob.value, default=None)
+
+
+def _keeps_batch(call: Knob, knobs: list[Knob], attempt: Attempt, options: Options) -> bool:
+    """Is the batch to stay as it is, and the call to make do with less memory?"""
+    plan = Plan(attempt.remedies, attempt.facts)
+    if is_whole_set(call, attempt) or any(each.phase == call.phase for each in plan.of(Split)):
+        return True
+    alike = (knob for knob in knobs if knob.phase in (call.phase, "either"))
+    if plan.of(facts.TrainerAccumulates) or any(plan.limit(knob) < knob.value for knob in alike):
+        return False
+    return not options.lower_batch or (call.phase == "train" and bool(plan.of(facts.BuiltFromSize)))

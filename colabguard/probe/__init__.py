@@ -5,6 +5,7 @@ Reports go to files in the attempt's folder, so they need no connection and outl
     plan.json    what the supervisor decided
     events       appended to by every process
     PID.gauges   numbers that change at every step, in a mapped file
+    PID.answer   made by the supervisor once it has answered that process's question
     PID.stack    what faulthandler writes
 """
 
@@ -18,6 +19,7 @@ import mmap
 import os
 import signal
 import sys
+import time
 from collections.abc import Callable, Iterator
 from enum import IntEnum
 from types import FrameType, ModuleType
@@ -26,7 +28,7 @@ from typing import Any, NoReturn
 from colabguard.probe import growth
 from colabguard.probe.imports import ImportWatcher
 from colabguard.probe.trampoline import Patch
-from colabguard.records import Change, Kind, Knob, Role, events
+from colabguard.records import Change, Error, Kind, Knob, Role, events
 from colabguard.records.facts import Fact
 from colabguard.records.plan import Plan
 from colabguard.records.remedies import Ceiling, KeepTotal, NoHooks
@@ -35,6 +37,7 @@ from colabguard.system import faults, libraries
 ENVIRONMENT = "COLABGUARD_ATTEMPT"  # names the attempt's folder
 STACK_SIGNAL = getattr(signal, "SIGRTMIN", 0) + 7  # SIGUSR1 and SIGUSR2 are in use by trainers and schedulers
 GROWTH_SIGNAL = STACK_SIGNAL + 1  # asks which variables are growing
+_PATIENCE = 60  # seconds, for the supervisor's answer
 
 current: Probe | None = None
 
@@ -188,6 +191,19 @@ class Probe:
         for callback in reversed(self._on_shortage):  # PyTorch's is the first, and clears the frames
             with faults.tolerated("measuring after a shortage"):  # without a measurement the next size is estimated
                 callback(error)
+
+    def ask(self, errors: tuple[Error, ...]) -> bool:
+        """Report a shortage in a call that can be made again, and wait. True if the plan has other remedies now."""
+        answer, deadline = self._own(events.Waiting.ANSWER), time.monotonic() + _PATIENCE
+        self.tell(events.Waiting(errors))
+        # A process that has outlived its attempt is heard by nobody.
+        while os.path.isdir(self.folder) and time.monotonic() < deadline:
+            with contextlib.suppress(FileNotFoundError):
+                os.remove(answer)
+                before, self.plan = self.plan, Plan.read(self.folder)
+                return self.plan.remedies != before.remedies
+            time.sleep(0.01)
+        return False
 
     def void(self, error: BaseException) -> NoReturn:
         """Fail the attempt with this error, even if the user's code catches it: a remedy has proved wrong."""

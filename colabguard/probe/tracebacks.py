@@ -9,8 +9,8 @@ import linecache
 import opcode
 import os
 import traceback
-from collections.abc import Iterator
-from types import TracebackType
+from collections.abc import Iterator, Sequence
+from types import FrameType, TracebackType
 
 from colabguard.probe.trampoline import PASSING_ON
 from colabguard.records import Cause, Error, Frame
@@ -57,9 +57,9 @@ def cause_of(error: BaseException) -> Cause:
     return diagnosis.from_errors(error_chain(error)).cause
 
 
-def error_chain(error: BaseException) -> tuple[Error, ...]:
-    """An exception and those behind it, as records."""
-    return tuple(map(_record, _chain(error)))
+def error_chain(error: BaseException, callers: Sequence[FrameType] = ()) -> tuple[Error, ...]:
+    """An exception and those behind it, as records. `callers` are the frames that it has yet to pass through."""
+    return tuple(_record(each, callers if each is error else ()) for each in _chain(error))
 
 
 def _entries(error: BaseException) -> list[TracebackType]:
@@ -78,8 +78,9 @@ def _chain(error: BaseException | None) -> Iterator[BaseException]:
         error = error.__cause__ or error.__context__
 
 
-def _record(error: BaseException) -> Error:
-    places = [(frame.f_code, line or 0) for frame, line in traceback.walk_tb(error.__traceback__)][-100:]
+def _record(error: BaseException, callers: Sequence[FrameType]) -> Error:
+    lines = [*((frame, frame.f_lineno) for frame in callers), *traceback.walk_tb(error.__traceback__)]
+    places = [(frame.f_code, line or 0) for frame, line in lines][-100:]
     frames = tuple(
         Frame(code.co_filename, line, code.co_name, linecache.getline(code.co_filename, line).strip()[:300])
         for code, line in places

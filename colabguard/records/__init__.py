@@ -75,6 +75,8 @@ class Knob:
     origin: Origin
     file: str = field(default="", compare=False)  # of a config
     line: int = field(default=0, compare=False)  # of a literal in code
+    model: str = ""  # of a "split": see Step.models
+    keeps_total: bool = field(default=False, compare=False)  # lowering it only makes a step add up more parts
 
     def lowered(self, new: int) -> Change:
         """What giving it a lower value, and doing nothing else, does to the result."""
@@ -158,6 +160,7 @@ class Diagnosis:
     capacity: int | None = None  # bytes that it could have had there, where the message says
     phase: Phase | None = None  # where the stack or the log shows it
     in_worker: bool = False  # it happened in a data loader's worker
+    outside_model: bool = False  # the stack shows it to be in neither pass of a PyTorch model
     own_fault: bool = False  # ColabGuard failed, and the user's code did not
     unread: tuple[Knob, ...] = ()  # written after the place of the failure, so certainly not its cause
     misfit: bool = False  # an error about shapes or sizes, such as a smaller batch can cause

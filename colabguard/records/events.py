@@ -98,6 +98,15 @@ class Raised(Event):
 
 
 @dataclass(frozen=True)
+class Waiting(Event):
+    """A model's call ran short of GPU memory. The process waits to hear whether to make it again."""
+
+    ANSWER = "answer"  # the suffix of the file, named after the process, that says that the plan is up to date
+
+    errors: tuple[Error, ...]
+
+
+@dataclass(frozen=True)
 class Growing(Event):
     names: tuple[str, ...]
 

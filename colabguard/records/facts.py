@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from dataclasses import dataclass
 
+from colabguard.records import Knob, Phase
 from colabguard.records.codec import Variant
 
 
@@ -31,6 +32,13 @@ class ComputesWith(Fact):
 @dataclass(frozen=True)
 class Unsplittable(Fact):
     """The model gives another result in parts."""
+
+    model: str = ""  # see Step.models; empty for all
+    phase: Phase = "either"
+    reason: str = ""
+
+    def covers(self, call: Knob) -> bool:
+        return self.phase in (call.phase, "either") and (not (self.model and call.model) or self.model == call.model)
 
 
 @dataclass(frozen=True)

@@ -28,8 +28,18 @@ class Profile:
 
 
 @dataclass(frozen=True)
+class Splitting:
+    """What a trial on a few samples showed of running a step's calls in parts."""
+
+    refusal: str = ""  # follows "cannot be split: "
+    random: bool = False  # each part would draw noise of its own
+    normalises: bool = False  # by the statistics of the batch
+    share: float = 1.0  # of the activations, which lie in the inner models that can be split where the outer cannot
+
+
+@dataclass(frozen=True)
 class Step:
-    models: tuple[str, ...]  # the classes of those that it calls
+    models: tuple[str, ...]  # those that it calls, each as its class and its number of parameters: "Net/21840"
     on_card: bool
     samples: int  # in the call that was measured
     shape: tuple[int, ...] = ()  # of its first argument
@@ -47,14 +57,19 @@ class Step:
     lean_temporaries: int = 0  # the same with foreach=False
     data: int = 0  # for each sample
     output: int = 0  # for each sample
+    own_loss: bool = False  # is among those outputs
+    fitted: int = 0  # elements in the arguments of the largest smaller call that went through, where calls differ
     other: int = 0  # what else the process held there as the step began
     in_script: bool = False
     from_shapes: bool = False  # added up from the layers' outputs, and not measured: too rough to choose a size by
     longest: int = 0  # the length that the samples were stretched to, where the dataset has longer ones
 
+    splitting: Splitting | None = None  # None where it was not tried
+
     # None where it could not be measured or, for the last two, would not be safe.
     plain: Profile | None = None
     recomputed: Profile | None = None
+    partly: tuple[tuple[int, Profile], ...] = ()  # with only so many blocks recomputed, the fewest first
     without_graph: Profile | None = None
 
 

@@ -27,6 +27,7 @@ class Retry(Decision):
     suspect: Knob | None = None  # the size that a shortage of memory was laid to
     guess: bool = False  # that size may now be far below what fits
     notes: tuple[str, ...] = ()
+    in_place: bool = False  # the process makes the call that failed again, and goes on from there
 
 
 @dataclass(frozen=True)
@@ -44,9 +45,11 @@ class Plan:
     checkpoint_dir: str | None = None
     checkpoint_every: float | None = None  # None: at most 1% of the time
     keep_batch: bool = False
-    ram_limit: int = 0  # 0 where no step need be measured against it
+    ram_limit: int = 0  # against which steps are measured
     supervisor: int = 0  # its process
     lower_batch: bool = False
+    may_retry: bool = False  # so a call that runs short is worth asking about
+    measured: tuple[str, ...] = ()  # the models whose steps an earlier attempt has measured
 
     def of(self, kind: type[T]) -> list[T]:
         """Its remedies or facts of one kind."""
@@ -61,10 +64,12 @@ class Plan:
         return min({remedy.limit(knob) for remedy in self.remedies} - {knob.value}, default=knob.value)
 
     def write(self, folder: str | os.PathLike[str]) -> None:
-        with open(os.path.join(folder, FILE), "w", encoding="utf-8") as file:
+        """Put it there at once, since a process of the attempt may be starting."""
+        with open(draft := os.path.join(folder, FILE + ".new"), "w", encoding="utf-8") as file:
             json.dump(codec.encode(self), file)
+        os.replace(draft, os.path.join(folder, FILE))
 
     @classmethod
-    def read(cls, folder: str) -> Plan:
+    def read(cls, folder: str | os.PathLike[str]) -> Plan:
         with open(os.path.join(folder, FILE), encoding="utf-8") as file:
             return codec.decode(cls, json.load(file))

@@ -16,6 +16,8 @@ from colabguard.records.holders import Buffer, Pool
 class Remedy(Variant):
     """One thing that an attempt does differently. Its str() completes "Retrying with"."""
 
+    IN_PLACE: ClassVar[bool] = False  # a process can take it up in the middle of a model's call
+
     @classmethod
     def timer(cls, *subject: str) -> str:
         """The key for the time that this remedy costs one model, optimizer or pool."""
@@ -24,6 +26,12 @@ class Remedy(Variant):
     def limit(self, knob: Knob) -> int:
         """The value that it allows the knob."""
         return knob.value
+
+    def serves(self, model: str) -> bool:
+        """True if it is for every model, for this one, or for one of its class with fewer parameters."""
+        kind, _, size = model.partition("/")
+        named = [each.partition("/") for each in getattr(self, "models", ())]
+        return not (named and model) or any(kind == name and int(size or 0) >= int(n or 0) for name, _, n in named)
 
     def applied(self, what: str, reason: str, edit: str, place: str = "", **cost: Any) -> Change:
         """The Change that confirms a remedy which is no size and keeps the result. `cost` is its timer or seconds."""
@@ -63,15 +71,21 @@ class Ceiling(Remedy):
 class Split(Remedy):
     """A model's call on `samples` runs in parts, and the loop around it still sees the whole batch."""
 
+    IN_PLACE = True
+
     phase: Phase
     samples: int
     part: int
+    models: tuple[str, ...] = ()  # see Step.models
+    above: int = 0  # see Step.fitted
+    whole_set: bool = True  # no loader made that evaluation, so it may come with the model in training mode
 
     def limit(self, knob: Knob) -> int:
-        return self.part if (knob.kind, knob.phase, knob.value) == ("split", self.phase, self.samples) else knob.value
+        same = (knob.kind, knob.phase, knob.value) == ("split", self.phase, self.samples)
+        return self.part if same and self.serves(knob.model) else knob.value
 
     def __str__(self) -> str:
-        return f"parts of {self.part}"
+        return f"{'evaluation' if self.phase == 'eval' else 'the batch'} in parts of {self.part}"
 
 
 @dataclass(frozen=True)
@@ -159,6 +173,8 @@ class OneProcess(Remedy):
 class DropGraphs(Remedy):
     """A model's call saves nothing for a backward pass. Here and below, `saves` is the bytes that it should save."""
 
+    IN_PLACE = True
+
     site: int  # see Evidence.unused_graph
     saves: int = 0
 
@@ -168,8 +184,12 @@ class DropGraphs(Remedy):
 
 @dataclass(frozen=True)
 class Recompute(Remedy):
-    models: tuple[str, ...]  # their classes
+    IN_PLACE = True
+
+    models: tuple[str, ...]  # see Step.models
     saves: int = 0
+    blocks: int = 0  # only so many of a call's first blocks are recomputed; 0 for all
+    above: int = 0  # see Step.fitted
 
     def __str__(self) -> str:
         return "recomputed activations"
@@ -189,6 +209,8 @@ class ReturnFreed(Remedy):
 
 @dataclass(frozen=True)
 class NoForeach(Remedy):
+    IN_PLACE = True
+
     saves: int = 0
 
     def __str__(self) -> str:

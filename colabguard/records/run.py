@@ -113,6 +113,7 @@ class Evidence:
 
     succeeded: bool = False
     finished: bool = False  # the cell ran to its end, whatever became of its results
+    waiting: bool = False  # its process lives, in the call that failed, and can make that again
     fault: Error | None = field(default=None, metadata=TRANSIENT)  # of our own, in any process
     log: str = field(default="", metadata=TRANSIENT)  # the tail of the output
     exit_code: int | None = None  # of the process or command that failed: -9 or 137 for SIGKILL
@@ -273,6 +274,16 @@ class RunRecord:
         self.attempts.append(Attempt(len(self.attempts) + 1, self.tick(), room=room, remedies=remedies, facts=facts))
         return Job(self)
 
+    def go_on(self, remedies: tuple[Remedy, ...]) -> None:
+        """Begin an attempt in the processes of the last, so all that they have reported still holds."""
+        last, began = self.attempts[-1], self.tick()
+        ended: dict[str, Any] = {"diagnosis": None, "decision": None, "step": None, "evidence": Evidence()}
+        counted: dict[str, Any] = {"seconds": 0.0, "data_wait": 0.0, "peak_gpu": 0, "curve": Curve(), "memory": {}}
+        resumed = f"where attempt {last.number} stopped, in the same process"
+        anew = replace(last, number=last.number + 1, began=began, remedies=remedies, **ended, **counted)
+        with _amending:
+            self.attempts.append(replace(anew, resumed=resumed, taken_back=""))
+
     def amend(self, **fields: Any) -> Attempt:
         """Replace the last attempt's record by one with these fields. It is the only way in which one changes."""
         with _amending:
@@ -299,6 +310,7 @@ class Job:
     def plan(self, checkpoint_dir: str | None) -> Plan:
         told, options = self.attempt, self.run.options
         chosen = options.batch, options.min_batch, checkpoint_dir, options.checkpoint_every, options.keep_batch
-        known = any(each.step and not each.step.from_shapes for each in self.run.attempts[-2:-1])
-        limit = 0 if known else self.run.ram_limit
-        return Plan(told.remedies, told.facts, *chosen, limit, os.getpid(), options.lower_batch)
+        steps = (each.step for each in self.run.attempts[:-1] if each.step and not each.step.from_shapes)
+        measured = tuple(model for step in steps for model in step.models)
+        more = options.lower_batch, told.number <= options.retries, measured
+        return Plan(told.remedies, told.facts, *chosen, self.run.ram_limit, os.getpid(), *more)

@@ -30,7 +30,7 @@ def contradiction(meta: dict[str, Any], now: Plan) -> str | None:
     made = f"the batch size was {min(sizes)} when it was saved"
     if min(sizes) < now.min_batch:
         return f"{made}, and --min-batch is {now.min_batch}"
-    # Under --keep-batch too the batch is lowered where the model cannot be split, and would be again.
+    # One that was itself made under --keep-batch holds work that the user has accepted.
     if now.keep_batch and not then.keep_batch and any(each.fidelity == Fidelity.CHANGED for each in lowered):
         return f"{made}, and --keep-batch is given"
     if (name := now.batch_name) and name != then.batch_name and not any(name in each.name for each in lowered):

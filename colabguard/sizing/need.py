@@ -11,12 +11,15 @@ from colabguard.records.units import MiB
 # The share of the room for activations to aim for. The rest is for what the allocator cannot hand out.
 AIM_ON_CARD, AIM_IN_RAM = 0.95, 0.9
 
+NORMALISED_PART = 8  # the fewest samples from which BatchNorm trains about as well: see benchmarks/batch_norm.py
+
 LAST_SEGMENT = 22 * MiB  # the card's allocator takes whole segments, of 20 MiB and of 2
 
 HEAP_BELOW = 32 * MiB  # glibc learns to serve blocks up to this size from its heap
 HEAP_KEEPS = 0.85  # of all that a step allocates there: an aligned block seldom fits the hole of a freed one
 HEAP_AT_MOST = 3.0  # times the tensors that are alive
-LOSS_COPIES = 4  # of a model's output, which a split leaves whole
+# Of a model's output, which a split leaves whole: while the parts are joined, and with what a loss makes of it.
+JOINED_COPIES, LOSS_COPIES = 2, 4
 
 
 @dataclass(frozen=True)
@@ -33,7 +36,8 @@ class Need:
     def profile(self) -> Profile | None:
         step = self.step
         dropped = step.without_graph if self._has(DropGraphs) else None
-        return dropped or (step.recomputed if self._has(Recompute) else None) or step.plain
+        blocks = next((each.blocks for each in reversed(self.remedies) if isinstance(each, Recompute)), None)
+        return dropped or (None if blocks is None else dict(step.partly).get(blocks, step.recomputed)) or step.plain
 
     def parts(self, samples: float) -> dict[str, int]:
         """They add up to the peak. Where that comes before all gradients exist, the activations are short of those."""
@@ -84,13 +88,15 @@ class Need:
         """The peak of the forward and the backward pass, with the gradients."""
         if not (profile := self.profile):
             return self._gradients
-        splits = self._has(Split) and samples < self.step.samples
-        holds = self.step.holds_gradients or self.accumulates or splits or self._drops
+        step = self.step
+        others = max(step.samples - samples, 0) if self._has(Split) else 0  # in the other parts
+        whole = others * ((JOINED_COPIES if step.own_loss else LOSS_COPIES) * step.output + step.data)
+        samples += others * (1 - step.splitting.share if step.splitting else 0)
+        holds = step.holds_gradients or self.accumulates or others or self._drops
         peak = max(
             self.scale * each.at(samples) + (self._gradients if holds else each.gradients) for each in profile.peaks
         )
-        whole = (LOSS_COPIES * self.step.output + self.step.data) * (self.step.samples - samples) if splits else 0
-        return int(peak + whole + (0 if self.step.on_card else self._kept_by_heap(profile, samples)))
+        return int(peak + whole + (0 if step.on_card else self._kept_by_heap(profile, samples)))
 
     def _rounding(self, samples: float) -> float:
         """What the card's allocator reserves for the step's tensors, as a multiple of their size."""

@@ -6,6 +6,7 @@ import contextlib
 import hashlib
 import json
 import math
+from dataclasses import replace
 
 from colabguard.records import codec, released, units
 from colabguard.records.machine import Runtime
@@ -13,7 +14,7 @@ from colabguard.records.plan import Plan
 from colabguard.storage import home
 from colabguard.system import places
 
-VERSION = 2
+VERSION = 3
 MOST_KEYS = 500
 MOST_MACHINES = 8  # for one key
 _FOLDER = "sizes"
@@ -65,10 +66,16 @@ def _read(key: str) -> dict[str, Plan]:
     with contextlib.suppress(ValueError, TypeError, KeyError, AttributeError):
         match home.load(_FOLDER, _name(key)):
             case {"version": 1, "machines": machines}:
-                return {
+                plans = {
                     machine: Plan(released.remedies(entry["ceilings"]), tuple(map(released.fact, entry["facts"])))
                     for machine, entry in machines.items()
                 }
             case {"version": 2, "machines": machines}:
+                plans = codec.decode(dict[str, Plan], machines)
+            case {"version": 3, "machines": machines}:
                 return codec.decode(dict[str, Plan], machines)
+            case _:
+                return {}
+        # Those versions were written when lowering the batch was the default.
+        return {machine: replace(plan, lower_batch=True) for machine, plan in plans.items()}
     return {}

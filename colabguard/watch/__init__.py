@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Protocol
 
 from colabguard.records import Cause
@@ -22,12 +22,16 @@ class Subject(Target, Protocol):
 
 
 def watch(
-    subject: Subject, job: Job, chores: list[Callable[[], object]], is_undersized: Callable[[], bool]
+    subject: Subject,
+    job: Job,
+    chores: Sequence[Callable[[], object]],
+    is_undersized: Callable[[], bool],
+    cure: Callable[[Evidence], None],
 ) -> Evidence | None:
     def make_way() -> None:
         if job.measures and not subject.meter.own and is_undersized():
             watchdog.end(Cause.UNDERSIZED)
 
-    with Watchdog(subject, job) as watchdog:
+    with Watchdog(subject, job, cure) as watchdog:
         subject.wait(watchdog, Heartbeat(job.run, *chores, make_way))
     return subject.conclude(watchdog)

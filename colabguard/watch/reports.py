@@ -28,6 +28,7 @@ class Reports:
         self.reader = ProgressReader()
         self.roles: dict[int, Role] = {}
         self.errors: tuple[Error, ...] = ()  # of the last script that died of an exception
+        self.waiting: list[tuple[int, tuple[Error, ...]]] = []  # the processes that await an answer
         self.growing: tuple[str, ...] = ()
         self.multinode = False
         self.placed: list[events.Placed] = []
@@ -100,6 +101,8 @@ class Reports:
                 self._run.amend(facts=(*attempt.facts, fact))
             case events.Raised(_, errors):
                 self.errors = errors
+            case events.Waiting(errors):
+                self.waiting.append((pid, errors))
             case events.Growing(names):
                 self.growing = names
             case events.Employed() | events.Reading():

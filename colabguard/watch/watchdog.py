@@ -1,6 +1,7 @@
 """The thread that watches an attempt, and ends it before the system's killer reaches the kernel.
 
-It also samples the curve, takes in what the processes report, looks for leaks and stalls, and keeps the timeout.
+It also samples the curve, takes in what the processes report, answers those that wait for a remedy, looks for leaks
+and stalls, and keeps the timeout.
 """
 
 from __future__ import annotations
@@ -9,13 +10,16 @@ import contextlib
 import signal
 import threading
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
+from dataclasses import replace
 from pathlib import Path
 from typing import Protocol
 
 from colabguard.diagnosis import hangs
 from colabguard.probe import GROWTH_SIGNAL, Gauge
 from colabguard.records import Cause
+from colabguard.records.events import Waiting
+from colabguard.records.plan import Plan
 from colabguard.records.run import Activity, Attempt, Evidence, Job, Sample
 from colabguard.records.units import GB, MB
 from colabguard.system.gpus import GpuMonitor
@@ -45,7 +49,9 @@ class Target(Protocol):
 
 
 class Watchdog:
-    def __init__(self, target: Target, job: Job) -> None:
+    def __init__(self, target: Target, job: Job, cure: Callable[[Evidence], None]) -> None:
+        """`cure` is given the evidence of a process that waits in a failed call, and may begin another attempt."""
+        self._cure = cure
         self._target, self._run, self._measures = target, job.run, job.measures
         self.members, self._meter, self._own = target.members, target.meter, target.meter.own
         self.reports = Reports(target.folder, job)
@@ -78,8 +84,11 @@ class Watchdog:
         self._thread.join()
         self._gpus.__exit__()
         self._sample()
-        reports, evidence = self.reports, self.evidence
-        reports.update(set())
+        self.reports.update(set())
+        self._complete(self.evidence)
+
+    def _complete(self, evidence: Evidence) -> Evidence:
+        reports = self.reports
         evidence.log = str(reports.log)
         evidence.stacks, evidence.crashed = reports.stacks(), reports.stacks(only_crashed=True)
         evidence.programs = tuple(dict.fromkeys(self.members.programs.values()))
@@ -93,6 +102,7 @@ class Watchdog:
         evidence.unused_graph = int(reports.gauges[Gauge.UNUSED_GRAPH])
         evidence.unused_graph_bytes = int(reports.gauges[Gauge.UNUSED_GRAPH_BYTES])
         evidence.eval_with_grad = bool(reports.gauges[Gauge.EVAL_WITH_GRAD])
+        return evidence
 
     def bookkeeping(self, begins: bool, lasts: bool = True) -> None:
         """What the guard takes to note the state of the inputs is not the cell's doing, and does not count."""
@@ -160,6 +170,7 @@ class Watchdog:
                 if climbed or time.monotonic() - self._sampled >= SAMPLE_EVERY:
                     self._highest = max(self._highest, self._high)
                     self._sample()
+                    self._answer()
                     self._judge()
             except Exception as error:  # whatever failed, the next turn still guards the kernel's RAM
                 self._run.note(f"ColabGuard missed a reading through a fault of its own: {error!r}")
@@ -244,6 +255,20 @@ class Watchdog:
         shm_free = self._system.shm_free()
         self.evidence.shm_free = min(shm_free, shm_free if self.evidence.shm_free is None else self.evidence.shm_free)
         self._high, self._low, self._sampled, self._cpu = 0, 2**62, now, cpu
+
+    def _answer(self) -> None:
+        """Tell the processes that wait in a failed call what the plan is now."""
+        while self.reports.waiting:
+            (pid, errors), folder = self.reports.waiting.pop(), self.reports.folder
+            try:
+                if not self.evidence.verdict and self._attempt.activity != Activity.RETURNING:
+                    evidence = self._complete(replace(self.evidence, errors=errors, exit_code=1, waiting=True))
+                    if self.reports.roles.get(pid) != "cell":  # a script has a process of its own in any case
+                        evidence.gpu_for_isolation = 0
+                    self._cure(evidence)
+                    replace(Plan.read(folder), remedies=self._attempt.remedies).write(folder)
+            finally:
+                (folder / f"{pid}.{Waiting.ANSWER}").touch()
 
     def _judge(self) -> None:
         now, timeout, activity = time.monotonic(), self._run.options.timeout, self._attempt.activity

@@ -9,11 +9,11 @@ from __future__ import annotations
 from typing import Any
 
 from colabguard.probe import Probe
+from colabguard.records.plan import Plan
 from colabguard.records.remedies import DropGraphs, ExpandSegments, NoForeach, Recompute, ReturnFreed, Split
 from colabguard.system import libraries
 
 _WATCHERS = ("watching.loaders", "watching.loader_passes", "watching.steps")
-# A model's call goes through the handlers of the watchers, and then through those of the remedies, in this order.
 _REMEDIES = (
     (DropGraphs, "remedies.unused_graphs"),
     (Split, "remedies.split"),
@@ -26,8 +26,16 @@ _REMEDIES = (
 
 def instrument(probe: Probe) -> None:
     # One at a time, so that a part that does not fit this version of PyTorch leaves the others working.
-    for name in (*_WATCHERS, *(name for remedy, name in _REMEDIES if probe.plan.of(remedy))):
+    for name in _WATCHERS:
         probe.instrument("torch", f"torch.{name}")
+    take_up_remedies(probe, Plan())
+
+
+def take_up_remedies(probe: Probe, before: Plan) -> None:
+    """Put on the parts for the kinds of remedy that are new in the plan. A part that is on follows the plan."""
+    for remedy, name in _REMEDIES:
+        if probe.plan.of(remedy) and not before.of(remedy):
+            probe.instrument("torch", f"torch.{name}")
 
 
 # The hooks that one part has under the same name. frameworks/__init__.py describes them.

@@ -2,7 +2,7 @@
 
 Every call of a module comes to `Seam.route`. A call is a model's if the module has parameters, no other model's call
 is around it, and no tracer or backward pass is making it. Such a call becomes a `ModelCall`, which goes through the
-handlers in the order in which they were added. Each does its work around `call.proceed()`, which leads to the next
+handlers in the order of their `Rank`. Each does its work around `call.proceed()`, which leads to the next
 handler and at last to the module. Any other call is only shown to the handlers, and then made as it is.
 
 The patch is in place only while a handler is awake, so a step that nobody watches costs nothing.
@@ -11,6 +11,7 @@ The patch is in place only while a handler is awake, so a step that nobody watch
 from __future__ import annotations
 
 import contextlib
+import enum
 import functools
 import inspect
 import os
@@ -24,7 +25,9 @@ from typing import Any
 
 import torch
 from torch.compiler import is_compiling
-from torch.nn import Module
+from torch.nn import Module, RNNBase
+from torch.nn.parameter import is_lazy
+from torch.utils.weak import WeakIdKeyDictionary
 
 from colabguard.frameworks.torch.batches import Batch
 from colabguard.knobs import sinks
@@ -34,9 +37,16 @@ from colabguard.records import Knob, Origin, Phase
 from colabguard.system import places
 
 
+class Rank(enum.IntEnum):
+    """From the outermost handler to the innermost."""
+
+    RESCUING, WATCHING, DROPPING, SPLITTING, RECOMPUTING = range(5)
+
+
 class Handler:
     """Steps into the calls of models."""
 
+    rank = Rank.WATCHING
     awake = True
     main_thread_only = False
 
@@ -55,6 +65,7 @@ class _Thread(threading.local):
 
 
 _thread = _Thread()
+_identities = WeakIdKeyDictionary()
 
 
 @dataclass(frozen=True, eq=False)
@@ -75,7 +86,7 @@ class ModelCall:
 
     def run(self, /, *args: Any, **kwargs: Any) -> Any:
         """Proceed with other arguments, as often as is needed."""
-        return replace(self, batch=Batch(args, kwargs)).proceed()
+        return replace(self, batch=Batch(args, kwargs, self.model)).proceed()
 
     def descend(self, handler: Handler) -> Any:
         """Proceed, and give the handler the calls of the models inside this one."""
@@ -100,6 +111,11 @@ class ModelCall:
         return frame
 
     @property
+    def is_layer(self) -> bool:
+        """True inside a direct `model.forward(x)`, where only the layers' calls are seen."""
+        return not (caller := self.caller) or caller.f_code.co_name == "forward"
+
+    @property
     def site(self) -> int:
         """A number for where and in which mode the model is called, which is the same in every attempt."""
         lines = [(frame.f_code.co_name, frame.f_lineno) for frame in users_frames()]
@@ -113,7 +129,8 @@ class ModelCall:
             place = places.describe(code.co_filename, code.co_firstlineno)
         else:
             place = sinks.here()
-        return Knob("split", phase, self.batch.size, f"{type(model).__name__}.forward", place, Origin.SINK)
+        name = f"{type(model).__name__}.forward"
+        return Knob("split", phase, self.batch.size, name, place, Origin.SINK, model=identity(model))
 
 
 class Seam:
@@ -123,7 +140,9 @@ class Seam:
         self._handlers: list[Handler] = []
         self._awake: tuple[Handler, ...] = ()
         self._running: set[ModelCall] = set()  # on any thread
-        self._patch = patch(probe, "_call_impl", self.route)
+        self._noticing = False  # a handler that is awake wants to see the layers
+        self._patch = Patch(Module, "_call_impl", self.route, self._skips)
+        probe.on_close(self._patch.off)
         probe.on_close(functools.partial(setattr, Seam, "_current", None))
 
     @staticmethod
@@ -132,14 +151,18 @@ class Seam:
         return Seam._current
 
     def add(self, handler: Handler) -> None:
-        """Put it inside those that were added before."""
-        self._handlers.append(handler)
+        self._handlers = sorted([*self._handlers, handler], key=lambda each: each.rank)
         self.wake(handler, handler.awake)
 
     def wake(self, handler: Handler, awake: bool) -> None:
         handler.awake = awake
         self._awake = tuple(each for each in self._handlers if each.awake)
+        self._noticing = any(type(each).notice is not Handler.notice for each in self._awake)
         self._patch.on() if self._awake else self._patch.off()
+
+    def again(self, call: ModelCall, after: Handler) -> ModelCall:
+        """The call as that handler had it, for the handlers that are awake by now."""
+        return replace(call, _handlers=tuple(each for each in self._awake if each.rank > after.rank))
 
     def route(self, original: Callable[..., Any], module: Module, /, *args: Any, **kwargs: Any) -> Any:
         """Make the call `original(module, ...)`, through the handlers that want it."""
@@ -147,13 +170,19 @@ class Seam:
             for handler in self._awake:
                 handler.notice(module, args, kwargs)
             return original(module, *args, **kwargs)
-        call = ModelCall(module, Batch(args, kwargs), _thread.inside, original, handlers)
+        call = ModelCall(module, Batch(args, kwargs, module), _thread.inside, original, handlers)
         self._running.add(call)
         try:
             with _this_thread(inside=call, descending=None):
                 return call.proceed()
         finally:
             self._running.remove(call)
+
+    def _skips(self) -> bool:
+        """Every layer's call pays for this, so it does little."""
+        if is_compiling() or _thread.resting:
+            return True
+        return not self._noticing and _thread.inside is not None and _thread.descending is None
 
     def _takers(self, module: Module) -> tuple[Handler, ...]:
         if not is_outermost() or _is_traced() or not is_model(module):
@@ -207,7 +236,15 @@ def is_model(module: Module) -> bool:
 
 def is_basic_layer(module: Module) -> bool:
     """True for a library's module with none inside it, such as Linear: it makes little besides its result."""
-    return not module._modules and not places.is_users_class(type(module))
+    return not (module._modules or isinstance(module, RNNBase) or places.is_users_class(type(module)))
+
+
+def identity(model: Module) -> str:
+    """What a model is known by in every attempt: see Step.models."""
+    if (model := uncompiled(model)) not in _identities:
+        size = sum(each.numel() for each in Module.parameters(model) if not is_lazy(each))
+        _identities[model] = f"{type(model).__name__}/{size}"
+    return str(_identities[model])
 
 
 def is_in_backward() -> bool:
@@ -235,6 +272,14 @@ def users_frames() -> Iterator[FrameType]:
         if places.is_users(frame.f_code.co_filename):
             yield frame
         frame = None if frame.f_code.co_name == "<module>" else frame.f_back
+
+
+def is_alone(probe: Probe, model: Module) -> bool:
+    """True if a second pass is safe. Other ranks would wait for one, and a CUDA graph would record it."""
+    device = next(Module.parameters(model)).device.type
+    if probe.role == "worker" or (torch.distributed.is_available() and torch.distributed.is_initialized()):
+        return False
+    return device == "cpu" or (device == "cuda" and not torch.cuda.is_current_stream_capturing())
 
 
 def is_users_hook(hook: Any) -> bool:

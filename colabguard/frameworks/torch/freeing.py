@@ -1,10 +1,10 @@
-"""Free the activations that a failed step's graph has saved, while the user's variables still lead to that graph."""
+"""Take the activations that a step's graph has saved off the card, while the user's variables still lead to it."""
 
 from __future__ import annotations
 
 import contextlib
 import functools
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from typing import Any, NoReturn
 
 import torch
@@ -12,18 +12,48 @@ import torch
 
 def free_graphs(ends: Iterable[torch.Tensor]) -> None:
     """Free what the graphs behind these tensors have saved. A backward pass through one raises from then on."""
+    for saved in _saved(_nodes(ends)):
+        with contextlib.suppress(RuntimeError):  # it is freed already, absent, or has hooks
+            saved.register_hooks(forget, _refuse)
+
+
+def park_graphs(ends: Iterable[torch.Tensor], room: int) -> None:
+    """Move up to so many bytes of what they have saved to RAM. The backward pass fetches each when it needs it."""
+    nodes, copies = _nodes(ends), dict[Any, torch.Tensor]()
+    leaves = (node.variable for node in nodes if hasattr(node, "variable"))
+    staying = {each.untyped_storage().data_ptr() for each in leaves if each.layout == torch.strided}
+
+    def pack(tensor: torch.Tensor) -> tuple[torch.Tensor, torch.device]:
+        nonlocal room
+        movable = type(tensor) is torch.Tensor and tensor.is_cuda and tensor.layout == torch.strided
+        if not movable or tensor.untyped_storage().data_ptr() in staying or tensor.nbytes > room:
+            return tensor.detach(), tensor.device
+        if (key := (tensor.data_ptr(), tensor.shape, tensor.stride(), tensor.dtype)) not in copies:
+            copies[key], room = tensor.detach().cpu(), room - tensor.nbytes
+        return copies[key], tensor.device
+
+    for saved in _saved(nodes):
+        with contextlib.suppress(RuntimeError):
+            saved.register_hooks(pack, lambda parked: parked[0].to(parked[1]))
+    copies.clear()
+
+
+def _nodes(ends: Iterable[torch.Tensor]) -> set[Any]:
     waiting, seen = [each.grad_fn for each in ends], set()
     while waiting:
-        if (node := waiting.pop()) is None or node in seen:
-            continue
-        seen.add(node)
-        waiting += [each for each, _ in node.next_functions]
+        if (node := waiting.pop()) is not None and node not in seen:
+            seen.add(node)
+            waiting += [each for each, _ in node.next_functions]
+    return seen
+
+
+def _saved(nodes: Iterable[Any]) -> Iterator[Any]:
+    for node in nodes:
         kind: Any = type(node)
         for name in _saved_names(kind):
-            with contextlib.suppress(RuntimeError):  # it is freed already, absent, or has hooks
+            with contextlib.suppress(RuntimeError):
                 saved = getattr(node, name)
-                for each in saved if isinstance(saved, tuple) else [saved]:
-                    each.register_hooks(forget, _refuse)
+                yield from saved if isinstance(saved, tuple) else [saved]
 
 
 def forget(_: Any) -> None:

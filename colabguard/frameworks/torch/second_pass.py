@@ -19,7 +19,7 @@ from types import FrameType, GeneratorType
 from typing import Any, TypeVar
 
 import torch
-from torch.nn import Module
+from torch.nn import Module, RNNBase
 
 from colabguard.frameworks.torch import batches, calls
 from colabguard.frameworks.torch.batches import ARGUMENTS, Arguments
@@ -74,6 +74,8 @@ def checkpointed(
     skeleton = ARGUMENTS.rebuild(arguments, (None if torch.is_tensor(leaf) else leaf for leaf in leaves))
     count, waiting = len(leaves), [arguments]
     met = Snapshot(layers, batches.tensors(leaves))
+    if has_own_noise(layers):
+        met.restore(Scope.RANDOM)
     statistics = [(owner, name, buffer.clone()) for owner, name, buffer in buffers(layers) if buffer.numel() <= SMALL]
 
     def compute(*given: Any) -> Any:
@@ -90,6 +92,14 @@ def checkpointed(
     # The markers name the devices whose autocast state to keep, in case the model moves its own arguments.
     markers = [torch.empty(0, device=device) for device in met.devices]
     return checkpoint(compute, *leaves, *markers, use_reentrant=False, preserve_rng_state=False)
+
+
+def has_own_noise(layers: Sequence[Module]) -> bool:
+    """True for cuDNN's recurrent dropout. It keeps a state of its own, seeded anew whenever the generator's is set."""
+    recurrent = (each for layer in layers for each in layer.modules() if isinstance(each, RNNBase))
+    return any(
+        each.training and each.dropout and each.num_layers > 1 and each.weight_hh_l0.is_cuda for each in recurrent
+    )
 
 
 def buffers(layers: Collection[Module]) -> list[tuple[dict[str, Any], str, torch.Tensor]]:

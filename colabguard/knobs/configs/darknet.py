@@ -20,7 +20,7 @@ def edits(document: Document, probe: Probe) -> dict[tuple[int, int], str]:
     if batch is None or not 0 < old <= batch.value:
         return {}
     place = document.place(parts or batch)
-    knob = Knob("batch", "train", batch.value // old, "batch / subdivisions", place, Origin.CONFIG)
+    knob = Knob("batch", "train", batch.value // old, "batch / subdivisions", place, Origin.CONFIG, keeps_total=True)
     limit = probe.limit(knob)
     if limit == knob.value:
         return {}

@@ -27,6 +27,7 @@ class Mean:
 
 
 SAME, SUM = "same", "sum"
+INTERLEAVED = "interleaved"  # the rows are a flattened [position, sample], as a recurrent language model returns
 Rule = int | str | Mean  # a number is the axis to concatenate along
 
 
@@ -46,6 +47,9 @@ def apply(rule: Rule, parts: Sequence[Any], groups: Sequence[Sequence[int]]) -> 
         return torch.cat(list(parts), rule)
     if rule == SAME:
         return parts[0]
+    if rule == INTERLEAVED:
+        grids = [part.unflatten(0, (-1, len(group))) for part, group in zip(parts, groups, strict=True)]
+        return torch.cat(grids, 1).flatten(0, 1)
     weights = rule.weights(groups) if isinstance(rule, Mean) else [1] * len(parts)
     if not torch.is_tensor(parts[0]):
         return sum(weight * part for weight, part in zip(weights, parts, strict=True) if weight)

@@ -22,9 +22,15 @@ from colabguard.probe.tracebacks import cause_of
 _heap = Heap()
 
 
-def groups(size: int, most: int, least: int = 1) -> list[range]:
-    """The samples of each part. The parts are of nearly equal size."""
-    count = max(1, min(-(-size // most), size // least))
+def groups(size: int, most: int, equal: bool = False) -> list[range]:
+    """The samples of each part. The last is not computed twice, so it is as large as can be, unless all are equal."""
+    if equal or size <= most:  # for BatchNorm, which also needs two samples
+        return _equal(size, max(1, min(-(-size // most), size // 2)))
+    rest = size - most + (size - most == 1 and most > 2)  # squeeze() would take a part of one sample for none
+    return [*_equal(rest, -(-rest // most)), range(rest, size)]
+
+
+def _equal(size: int, count: int) -> list[range]:
     return [range(start, end) for start, end in itertools.pairwise(size * index // count for index in range(count + 1))]
 
 

@@ -6,14 +6,15 @@ import contextlib
 import functools
 import math
 from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
 from typing import Any
 
 import torch
 from torch.nn import Module, ModuleList, Sequential
 
-from colabguard.frameworks.torch import second_pass
+from colabguard.frameworks.torch import calls, second_pass
 from colabguard.frameworks.torch.batches import ARGUMENTS, is_plain
-from colabguard.frameworks.torch.calls import Handler, ModelCall, Seam
+from colabguard.frameworks.torch.calls import Handler, ModelCall, Rank, Seam
 from colabguard.frameworks.torch.remedies.stopwatch import Stopwatch
 from colabguard.knobs import sinks
 from colabguard.probe import Probe
@@ -25,26 +26,37 @@ from colabguard.system.nested import TooDeep
 _SWITCH = "gradient_checkpointing"  # Hugging Face's
 
 
+@dataclass
+class Blocks:
+    """Counts the blocks of one forward pass. The first are recomputed, since the backward pass comes to them last."""
+
+    most: int = 0  # that are recomputed; 0 for all
+    watch: Stopwatch | None = None
+    met: int = 0
+
+
 def is_possible(model: Module) -> bool:
+    if second_pass.has_own_noise([model]):  # it would draw other masks than without us
+        return False
     if switches := _switches(model):
         return not any(vars(each).get(_SWITCH) for each in switches)
     return next(_blocks(model), None) is not None
 
 
 @contextlib.contextmanager
-def recomputing(model: Module, watch: Stopwatch | None = None) -> Iterator[None]:
+def recomputing(model: Module, blocks: Blocks) -> Iterator[None]:
     """Checkpoint the model's blocks for one forward pass. Nothing of ours is on it when the user's code sees it."""
     with contextlib.ExitStack() as stack:
         if switches := _switches(model):
             for layer in switches:
                 _set(stack, layer, _SWITCH, True)
-                _set(stack, layer, "_gradient_checkpointing_func", functools.partial(_checkpoint, watch, [layer]))
+                _set(stack, layer, "_gradient_checkpointing_func", functools.partial(_checkpoint, blocks, [layer]))
                 if getattr(config := vars(layer).get("config"), "use_cache", False):  # it would be dropped, loudly
                     _set(stack, config, "use_cache", False)
         else:
             for block in dict.fromkeys(_blocks(model)):
-                whole = functools.partial(_checkpoint, watch, [block], block.forward)
-                _set(stack, block, "forward", functools.partial(_in_runs, watch, block) if _is_chain(block) else whole)
+                whole = functools.partial(_checkpoint, blocks, [block], block.forward)
+                _set(stack, block, "forward", functools.partial(_in_runs, blocks, block) if _is_chain(block) else whole)
         yield
 
 
@@ -73,7 +85,7 @@ def _blocks(module: Module) -> Iterator[Module]:
             yield from _blocks(child)
 
 
-def _in_runs(watch: Stopwatch | None, chain: Sequential, value: Any) -> Any:
+def _in_runs(blocks: Blocks, chain: Sequential, value: Any) -> Any:
     """Run a chain in runs of about the root of its length. None begins with a layer that overwrites its input."""
     runs: list[list[Module]] = [[]]
     length = math.isqrt(len(chain)) if any(each._modules for each in chain) or len(chain) >= 8 else len(chain)
@@ -88,17 +100,18 @@ def _in_runs(watch: Stopwatch | None, chain: Sequential, value: Any) -> Any:
             runs[-1].append(layer)
     for run in runs:
         through = functools.partial(functools.reduce, lambda given, layer: trampoline(layer, given), run)
-        value = _checkpoint(watch, run, through, value)
+        value = _checkpoint(blocks, run, through, value)
     return value
 
 
 def _checkpoint(
-    watch: Stopwatch | None, layers: Sequence[Module], forward: Callable[..., Any], /, *args: Any, **kwargs: Any
+    blocks: Blocks, layers: Sequence[Module], forward: Callable[..., Any], /, *args: Any, **kwargs: Any
 ) -> Any:
     """Call `forward`, which runs these layers, and keep its activations only if a second pass could not be faithful."""
-    if not torch.is_grad_enabled() or not _can_be_copied((args, kwargs)):
+    blocks.met += 1
+    if 0 < blocks.most < blocks.met or not torch.is_grad_enabled() or not _can_be_copied((args, kwargs)):
         return trampoline(forward, *args, **kwargs)
-    return second_pass.checkpointed(layers, forward, (args, kwargs), watch.running if watch else None)
+    return second_pass.checkpointed(layers, forward, (args, kwargs), blocks.watch.running if blocks.watch else None)
 
 
 def _can_be_copied(arguments: Any) -> bool:
@@ -119,18 +132,21 @@ def _set(stack: contextlib.ExitStack, owner: Any, name: str, value: Any) -> None
 
 
 class Recomputer(Handler):
+    rank = Rank.RECOMPUTING
+
     def __init__(self, probe: Probe) -> None:
-        self._probe, self._remedy = probe, probe.plan.of(Recompute)[-1]
-        self._watches: dict[type, Stopwatch] = {}
+        self._probe = probe
+        self._watches: dict[tuple[type, Recompute], Stopwatch] = {}
 
     def handle(self, call: ModelCall) -> Any:
-        model, kind = call.model, type(call.model)
-        if kind.__name__ not in self._remedy.models or not torch.is_grad_enabled():
+        model, name = call.model, calls.identity(call.model)
+        remedy = next((each for each in reversed(self._probe.plan.of(Recompute)) if each.serves(name)), None)
+        if not (remedy and torch.is_grad_enabled()) or call.batch.elements <= remedy.above:
             return call.proceed()
-        if kind not in self._watches and is_possible(model):
-            self._probe.changed(change := _change(model, self._remedy))
-            self._watches[kind] = Stopwatch(self._probe, change.timer)
-        with recomputing(model, self._watches.get(kind)):
+        if (key := (type(model), remedy)) not in self._watches and is_possible(model):
+            self._probe.changed(change := _change(model, remedy))
+            self._watches[key] = Stopwatch(self._probe, change.timer)
+        with recomputing(model, Blocks(remedy.blocks, self._watches.get(key))):
             return call.proceed()
 
 
@@ -149,5 +165,6 @@ def _change(model: Module, remedy: Recompute) -> Change:
         block = type(next(_blocks(model))).__name__
         edit = f"call each {block} as torch.utils.checkpoint.checkpoint(block, x, use_reentrant=False)"
     what = f"{type(model).__name__} recomputes its activations"
-    reason = "the same activations are computed twice, which costs one more forward pass a step"
+    cost = "part of a" if remedy.blocks else "one more"
+    reason = f"the same activations are computed twice, which costs {cost} forward pass a step"
     return remedy.applied(what, reason, edit, sinks.here(), timer=remedy.timer(type(model).__name__))

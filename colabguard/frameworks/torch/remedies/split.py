@@ -12,6 +12,7 @@ import functools
 import sys
 from collections.abc import Callable
 from dataclasses import dataclass, field, replace
+from fractions import Fraction
 from typing import Any
 
 import torch
@@ -21,14 +22,15 @@ from torch.utils.weak import WeakIdKeyDictionary
 
 from colabguard.frameworks.torch import batches, calls
 from colabguard.frameworks.torch.batches import Unsplittable
-from colabguard.frameworks.torch.calls import Handler, ModelCall, Seam
-from colabguard.frameworks.torch.remedies import parts
-from colabguard.frameworks.torch.remedies.split_check import Recipe, SplitCheck
+from colabguard.frameworks.torch.calls import Handler, ModelCall, Rank, Seam
+from colabguard.frameworks.torch.remedies import parts, split_check
+from colabguard.frameworks.torch.remedies.split_check import Recipe
 from colabguard.frameworks.torch.remedies.stopwatch import Stopwatch
 from colabguard.probe import Probe
 from colabguard.probe.trampoline import passes_on, trampoline
-from colabguard.records import Change, Fidelity, Knob, Phase, facts
+from colabguard.records import Change, Fidelity, Knob, facts
 from colabguard.records.remedies import Split
+from colabguard.sizing.need import NORMALISED_PART
 from colabguard.system import places
 
 
@@ -38,102 +40,123 @@ class Way:
 
     calls: int = 0
     recipe: Recipe | None = None
-    shares_squares: bool = False
+    reading: dict[str, bool] = field(default_factory=dict)  # the fields of the Batch that the recipe is for
     refused: bool = False
     leak: str | None = None  # see SecondPass.leak
 
 
 @dataclass
 class Known:
-    """What is known of one model."""
+    """What is known of one model, in training or in evaluation."""
 
     knob: Knob
     watch: Stopwatch
     ways: dict[Any, Way] = field(default_factory=dict)
+    sizes: dict[Split, tuple[int, int]] = field(default_factory=dict)  # the batch and the part that the report gives
     split: bool = False  # with gradients, at least once
 
 
 class Splitter(Handler):
-    """With parts for training, every call is split. With parts for evaluation only, training runs as written."""
+    """A model with parts for training has them in every call. With parts for evaluation only, it trains as written."""
+
+    rank = Rank.SPLITTING
 
     def __init__(self, probe: Probe) -> None:
-        splits = probe.plan.of(Split)
-        self.probe, self.part = probe, min(each.part for each in splits)
-        self.phase: Phase = "train" if any(each.phase == "train" for each in splits) else "eval"
-        self.sets = {each.samples for each in splits if each.phase == "eval"}
+        self.probe = probe
         self.models = WeakIdKeyDictionary()
         self.direct = contextlib.ExitStack()
 
     def handle(self, call: ModelCall) -> Any:
-        model, size, part = call.model, call.batch.size, self._part(call)
+        model, outermost = call.model, _outermost(call)
         if is_compiled := calls.uncompiled(model) is not model:
             self.direct.close()
-        trains_whole = self.phase == "eval" and call.phase == "train" and not call.outer and size not in self.sets
-        if size <= part or trains_whole:
+        remedy = self._remedy(outermost)
+        # An inner model, whose rows may be tokens or views, gets the same share of them.
+        share = Fraction(remedy.part, max(outermost.batch.size, 1)) if remedy else Fraction(1)
+        if not remedy or call.batch.size <= max(int(share * call.batch.size), 1):
             return call.proceed()
-        if model not in self.models:
-            knob = call.knob(self.phase)
-            self.models[model] = Known(knob, Stopwatch(self.probe, Split.timer(knob.name)))
-        known = self.models[model]
-        wanted = self.phase == "eval" or call.learns or _passes_gradients(call)
+        phases = self.models.setdefault(model, {})
+        if remedy.phase not in phases:
+            knob = call.knob(remedy.phase)
+            phases[remedy.phase] = Known(knob, Stopwatch(self.probe, Split.timer(knob.name)))
+        known = phases[remedy.phase]
+        wanted = remedy.phase == "eval" or call.learns or _passes_gradients(call)
         if wanted and not call.outer:
             self.probe.limit(known.knob)
         # DistributedDataParallel expects one forward pass for each backward pass.
         if not isinstance(model, DistributedDataParallel):
             try:
-                return self._split(call, known, part)
+                return self._split(call, known, remedy, share)
             except Unsplittable as reason:
                 if str(reason) and wanted:
-                    self._refuse(known, str(reason), part)
+                    self._refuse(known, str(reason), remedy)
         return call.proceed() if is_compiled else call.descend(self)
 
-    def _part(self, call: ModelCall) -> int:
-        """The most samples at once. An inner model, whose rows may be tokens or views, gets the same share."""
-        return max(self._part(call.outer) * call.batch.size // call.outer.batch.size, 1) if call.outer else self.part
+    def _remedy(self, call: ModelCall) -> Split | None:
+        model, batch = calls.identity(call.model), call.batch
+        found = [each for each in self.probe.plan.of(Split) if each.serves(model) and batch.elements > each.above]
+        training = [each for each in found if each.phase != "eval"]
+        evaluation = [
+            each
+            for each in found
+            if each.phase == "eval" and (call.phase == "eval" or (each.whole_set and batch.size >= each.samples))
+        ]
+        found = evaluation + training if torch.is_grad_enabled() else evaluation or training
+        return min(found, key=lambda each: each.part, default=None)
 
-    def _split(self, call: ModelCall, known: Known, part: int) -> Any:
+    def _split(self, call: ModelCall, known: Known, remedy: Split, share: Fraction) -> Any:
         way = known.ways.setdefault(_signature(call), Way())
         if way.refused:
             raise Unsplittable
+
+        def divide(size: int, equal: bool = False) -> list[range]:
+            return parts.groups(size, max(int(share * size), 1), equal)
+
         try:
-            recipe = _recipe(call, way, part)
-            groups = parts.groups(call.batch.size, part, 2 if recipe.normalises else 1)
-            part = max(part, *map(len, groups))
+            recipe = _recipe(call, way, divide)
+            batch = replace(call.batch, **way.reading)  # type: ignore[arg-type]
+            groups = divide(batch.size, recipe.normalises)
+            part = max(int(share * batch.size), *map(len, groups))
+            known.sizes.setdefault(remedy, (batch.size if batch.across else known.knob.value, part))
             # Said first, so that an attempt that dies in here still shows what it tried.
-            self._report(known, part, recipe, way.leak)
-            running = parts.Parts(call, replace(call.batch, shares_squares=way.shares_squares), recipe, known.watch)
+            self._report(known, remedy, recipe, way.leak)
+            running = parts.Parts(call, batch, recipe, known.watch)
             result = running.run(groups)
         except Unsplittable:
             way.refused = True
             raise
         way.leak = way.leak or running.leak
-        self._report(known, part, replace(recipe, random=recipe.random or running.random), way.leak)
+        self._report(known, remedy, replace(recipe, random=recipe.random or running.random), way.leak)
         known.split |= torch.is_grad_enabled()
         return result
 
-    def _report(self, known: Known, part: int, recipe: Recipe, leak: str | None) -> None:
+    def _report(self, known: Known, remedy: Split, recipe: Recipe, leak: str | None) -> None:
         fidelity, reason = Fidelity.EQUIVALENT, "each step still sees the whole batch, computed in parts"
         if leak:
             fidelity, reason = Fidelity.CHANGED, f"{known.knob.name} {leak} for each part, and not once for the batch"
+        elif recipe.normalises and known.sizes[remedy][1] < NORMALISED_PART:
+            fidelity, reason = (
+                Fidelity.CHANGED,
+                "BatchNorm takes its statistics from parts too small to stand for the batch",
+            )
         elif recipe.normalises:
             fidelity, reason = Fidelity.APPROXIMATE, "BatchNorm takes its statistics from each part of the batch"
         elif recipe.random:
             fidelity, reason = Fidelity.APPROXIMATE, "dropout or other noise is drawn for each part of the batch"
-        elif self.phase == "eval":
-            reason = "only evaluation is computed in parts"
-        self._changed(known.knob, part, fidelity, reason)
+        elif remedy.phase == "eval" and not torch.is_grad_enabled():
+            reason = "the same evaluation is computed in parts"
+        self._changed(known, remedy, fidelity, reason)
 
-    def _refuse(self, known: Known, reason: str, part: int) -> None:
+    def _refuse(self, known: Known, reason: str, remedy: Split) -> None:
         self.probe.note(f"{known.knob.name} cannot be split: {reason}. It gets the whole batch.")
-        if known.split:
+        if known.split and remedy in known.sizes:
             doubt = "a later check of the split failed, so the steps before it may differ"
-            self._changed(known.knob, part, Fidelity.APPROXIMATE, doubt)
-        if known.split or not any(other.split for other in self.models.values()):
-            self.probe.remember(facts.Unsplittable())
+            self._changed(known, remedy, Fidelity.APPROXIMATE, doubt)
+        self.probe.remember(facts.Unsplittable(known.knob.model, remedy.phase, reason))
 
-    def _changed(self, knob: Knob, part: int, fidelity: Fidelity, reason: str) -> None:
-        timer = Split.timer(knob.name)
-        self.probe.changed(Change(knob.name, knob.place, knob.value, part, fidelity, reason, "split", timer=timer))
+    def _changed(self, known: Known, remedy: Split, fidelity: Fidelity, reason: str) -> None:
+        name, place, sizes = known.knob.name, known.knob.place, known.sizes[remedy]
+        self.probe.changed(Change(name, place, *sizes, fidelity, reason, "split", timer=Split.timer(name)))
 
     def catch_direct_calls(self, seam: Seam) -> None:
         """Send `model.forward(x)` through the seam too. The user's classes are not ours to patch: they get pickled."""
@@ -179,10 +202,15 @@ class DirectForward:
 def instrument(probe: Probe) -> None:
     seam, splitter = Seam.of(probe), Splitter(probe)
     seam.add(splitter)
-    splitter.catch_direct_calls(seam)
+    if not all(each.models for each in probe.plan.of(Split)):  # a model that was measured is called as usual
+        splitter.catch_direct_calls(seam)
 
 
-def _recipe(call: ModelCall, way: Way, part: int) -> Recipe:
+def _outermost(call: ModelCall) -> ModelCall:
+    return _outermost(call.outer) if call.outer else call
+
+
+def _recipe(call: ModelCall, way: Way, divide: Callable[[int], list[range]]) -> Recipe:
     """Check at calls 1, 2, 4, 8 and so on, as training changes the model; for a model's own loss, at each."""
     way.calls += 1
     due = way.calls.bit_count() == 1
@@ -190,16 +218,11 @@ def _recipe(call: ModelCall, way: Way, part: int) -> Recipe:
     if way.recipe and not (due or way.recipe.reduces):
         return way.recipe
     model = calls.uncompiled(call.model)  # the check's few samples would each be compiled for
-    forward, shared = call.run if model is call.model else model, replace(call.batch, shares_squares=True)
-    for reading in [call.batch, shared] if shared.sliced != call.batch.sliced else [call.batch]:
-        try:
-            way.recipe = SplitCheck(model, forward, reading, parts.groups(reading.size, part)).run(thorough)
-        except Unsplittable as error:
-            reason = str(error)
-        else:
-            way.shares_squares, way.leak = reading is shared, way.leak or way.recipe.leak
-            return way.recipe
-    raise Unsplittable(reason)
+    batch = replace(call.batch, **way.reading)  # type: ignore[arg-type]
+    batch, way.recipe = split_check.check(model, call.run if model is call.model else model, batch, divide, thorough)
+    way.reading = {"shares_squares": batch.shares_squares, "across": batch.across}
+    way.leak = way.leak or way.recipe.leak
+    return way.recipe
 
 
 def _passes_gradients(call: ModelCall) -> bool:
@@ -211,4 +234,4 @@ def _signature(call: ModelCall) -> Any:
     batch = call.batch
     switches = tuple(leaf if isinstance(leaf, (bool, str)) else type(leaf) for leaf in batch.leaves)
     modes = tuple(each.training for each in call.model.modules())
-    return torch.is_grad_enabled(), modes, tuple(batch.kwargs), tuple(batch.sliced), switches
+    return torch.is_grad_enabled(), modes, tuple(batch.kwargs), tuple(batch.axes), switches

@@ -28,7 +28,7 @@ from colabguard.frameworks.torch.snapshots import Scope, Snapshot
 from colabguard.probe.tracebacks import cause_of
 from colabguard.system import faults, places
 
-_MIXES = "its result for one sample depends on the others, or its batch is not on the first axis"
+_MIXES = "its result for one sample depends on the others"
 _REDUCES = "it returns a value that is neither a sum nor a known mean over the samples"
 
 
@@ -48,6 +48,19 @@ class Outcome:
     whole: list[Any]
     parts: list[tuple[Any, ...]]  # for each leaf
     divisors: list[tuple[float, ...]]  # for each mean over labels, those of the parts
+
+
+def check(
+    model: Module, forward: Callable[..., Any], batch: Batch, groups: Callable[[int], list[range]], thorough: bool
+) -> tuple[Batch, Recipe]:
+    """The reading of the batch in which it can be split, and how its parts join. `groups` divides so many samples."""
+    reasons = []
+    for reading in batch.readings():
+        try:
+            return reading, SplitCheck(model, forward, reading, groups(reading.size)).run(thorough)
+        except Unsplittable as error:
+            reasons.append(str(error))
+    raise Unsplittable(reasons[0] if reasons else "it takes no batch")
 
 
 class SplitCheck:
@@ -113,7 +126,7 @@ class SplitCheck:
         with self.deterministic:
             result = self.forward(*args, **kwargs)
         returned = any(result is each for each in (*args, *kwargs.values()))  # then the change is not lost
-        sliced = list(itertools.compress(leaves, self.batch.sliced))
+        sliced = list(itertools.compress(leaves, (axis is not None for axis in self.batch.axes)))
         grown = not returned and _has_grown(before, leaves_of((args, kwargs)), sliced)
         if grown or any(torch.is_tensor(a) and joins.error(a, b) for a, b in zip(given, leaves, strict=True)):
             raise Unsplittable("it changes its arguments in place")
@@ -167,8 +180,8 @@ class SplitCheck:
             rule = joins.by_shape(whole, parts)
             if rule is None:
                 rule, reduces = self._reduction(index, outcome), True
-            elif rule != joins.SAME and joins.error(whole, joins.apply(rule, parts, ())) > self.tolerance:
-                raise Unsplittable(_MIXES)
+            elif rule != joins.SAME:
+                rule = self._concatenation(rule, whole, parts, outcome.groups)
             rules.append(rule)
         return Recipe(
             rules,
@@ -177,6 +190,13 @@ class SplitCheck:
             self._running(),
             reduces,
         )
+
+    def _concatenation(self, axis: Rule, whole: Any, parts: tuple[Any, ...], groups: list[list[int]]) -> Rule:
+        grid = axis == 0 and len({len(part) / len(group) for part, group in zip(parts, groups, strict=True)}) == 1
+        for rule in [axis, joins.INTERLEAVED] if grid and not len(parts[0]) % len(groups[0]) else [axis]:
+            if joins.error(whole, joins.apply(rule, parts, groups)) <= self.tolerance:
+                return rule
+        raise Unsplittable(_MIXES)
 
     def _reduction(self, index: int, outcome: Outcome) -> Rule:
         """While two rules fit the check but differ on the real parts, try the samples that tell them apart."""

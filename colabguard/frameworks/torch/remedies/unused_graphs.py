@@ -14,7 +14,7 @@ import torch
 from torch.nn import Module
 from torch.optim.optimizer import register_optimizer_step_pre_hook
 
-from colabguard.frameworks.torch.calls import Handler, ModelCall, Seam
+from colabguard.frameworks.torch.calls import Handler, ModelCall, Rank, Seam
 from colabguard.frameworks.torch.freeing import forget
 from colabguard.knobs import sinks
 from colabguard.probe import Probe
@@ -23,17 +23,19 @@ from colabguard.records.remedies import DropGraphs
 
 
 class Dropper(Handler):
+    rank = Rank.DROPPING
     main_thread_only = True  # the hooks outlast the call, and each thread has its own
 
     def __init__(self, probe: Probe) -> None:
-        self._probe, self._remedies = probe, {each.site: each for each in probe.plan.of(DropGraphs)}
+        self._probe = probe
         self._dropping = contextlib.ExitStack()
         probe.on_close(register_optimizer_step_pre_hook(self._stop).remove)
         probe.on_close(self._dropping.close)
 
     def handle(self, call: ModelCall) -> Any:
         self._stop()
-        if torch.is_grad_enabled() and (remedy := self._remedies.get(call.site)):
+        remedies = {each.site: each for each in self._probe.plan.of(DropGraphs)}
+        if torch.is_grad_enabled() and (remedy := remedies.get(call.site)):
             self._report(call.model, remedy)
             # It lasts until the next model's call, since the loss that follows saves tensors too.
             wanted = functools.partial(self._wanted, remedy, next(Module.parameters(call.model)).is_cuda)

@@ -65,9 +65,10 @@ class Graphs:
             self._evaluating = 0
             self.report()
 
-    def awaiting_backward(self) -> list[Any]:
-        """The calls whose graphs are part of the step that is under way."""
-        return [each.call for each in self._unused() if each.call and self._expects[each.site]]
+    def awaiting_backward(self, samples: int) -> list[tuple[Any, int]]:
+        """The calls on so many samples whose graphs are part of the step that is under way, with their bytes."""
+        waiting = (each for each in self._unused() if each.call and self._expects[each.site])
+        return [(each.call, each.size) for each in waiting if each.call.size == samples]
 
     def report(self) -> None:
         """Report the graphs that are alive. Freeing one sends no report: an error frees all before its diagnosis."""

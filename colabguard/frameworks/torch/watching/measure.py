@@ -4,12 +4,14 @@ The Measurer keeps one sample of each new call of a model. The calls whose graph
 To measure it, rehearsal.py runs those calls on a few copies of the samples, optimizers.py steps a small twin of the
 optimizer, and the weights and gradients are added up.
 
-The card's shortage is an exception, so the step is measured after it. A shortage of RAM ends in a kill, so the step is
+The card's shortage is an exception, so the step is measured after it: inside the call that failed if that can be
+made again, or else once the error has ended the attempt. A shortage of RAM ends in a kill, so the step is
 measured before: in a fork, once its first pass looks like taking much of the limit.
 """
 
 from __future__ import annotations
 
+import bisect
 import contextlib
 import dataclasses
 import functools
@@ -26,25 +28,28 @@ from torch.nn import Module
 from colabguard.frameworks.torch import calls, second_pass
 from colabguard.frameworks.torch.batches import Batch, Unsplittable, tensors
 from colabguard.frameworks.torch.calls import Handler, ModelCall
-from colabguard.frameworks.torch.freeing import free_graphs
+from colabguard.frameworks.torch.freeing import free_graphs, park_graphs
 from colabguard.frameworks.torch.remedies import heap, recompute, segments
-from colabguard.frameworks.torch.watching import graphs, lengths, loader_passes, optimizers
+from colabguard.frameworks.torch.watching import graphs, lengths, loader_passes, optimizers, split_trial
 from colabguard.frameworks.torch.watching.rehearsal import KeptCall, Rehearsal
 from colabguard.probe import Probe
 from colabguard.probe.tracebacks import cause_of
-from colabguard.records import Cause, events
-from colabguard.records.memory import Step
-from colabguard.records.remedies import DropGraphs, Recompute
+from colabguard.records import Cause, events, facts
+from colabguard.records.memory import Profile, Step
+from colabguard.records.remedies import DropGraphs, Recompute, Remedy, ReturnFreed, Split
 from colabguard.records.units import MB
 from colabguard.sizing.need import Need
 from colabguard.system import faults, places
+from colabguard.system.memory import SystemMemory
 from colabguard.system.nested import Walker
 from colabguard.system.procfs import anonymous, number, read
 
 _AT_RISK = 0.3  # of the RAM that is left
 _COPIES = 4  # of a layer's output, with what the loss and the backward pass make of it
 _MOST_CALLS = 8  # in one step
-_MOST_FORKS = 4
+_MOST_FORKS = 8
+_SHARES = 8  # of a model's blocks, in steps of which they are recomputed
+_PARKED = 0.3  # of the RAM that is left, for the graphs of a step's earlier calls
 _HEADS = 8  # of an attention layer, each with a score for every pair of positions
 _FIRST_TOUCHES = 10 * MB  # what a first step leaves in RAM besides tensors: compiled kernels, caches, threads
 _FOR_CONVOLUTIONS = 35 * MB  # more of the same, from oneDNN
@@ -68,6 +73,7 @@ class Measurer(Handler):
         self._forks, self._in_script = 0, probe.role != "cell"
         self._at_start = self._floor = anonymous()
         self._allowance = 0.0
+        self.settled = False  # the shortage that is ending the attempt has been measured
         self._zeroing = calls.patch(probe, "zero_grad", self._zero_grad, torch.optim.Optimizer)
         self._zeroing.on()
         probe.on_shortage(self._after_shortage)
@@ -88,32 +94,58 @@ class Measurer(Handler):
         with _optional():
             bound = _output_bound(module, Batch(args, kwargs), self._step[-1].size)
             if anonymous() - self._floor + _COPIES * bound > self._allowance:
-                self._watching, self._forks = False, self._forks + 1
-                if self._forks <= _MOST_FORKS:
-                    self._before_shortage()
+                self._watching = False
+                self._before_shortage()
 
     def _begin(self, call: ModelCall) -> None:
         self._step, self._watching = [], False
-        model, caller = call.model, call.caller
-        # After a direct model.forward(x) we see only the layers, one of which would mislead.
-        is_layer = not caller or caller.f_code.co_name == "forward"
+        model, is_layer = call.model, call.is_layer  # one layer would mislead
         key = id(model), self._graphs.begin(call, is_layer), torch.is_grad_enabled(), call.batch.size
         if is_new := key not in self._calls:
             self._calls[key] = None
-            if not is_layer and self._is_alone(model):
-                with contextlib.suppress(Unsplittable):
-                    self._calls[key] = self._note(KeptCall(model, call.batch, caller), model)
+            self._calls[key] = None if is_layer or not calls.is_alone(self._probe, model) else self._keep(call)
         kept, self._inside = self._calls[key], True
         if kept is None:
             return
-        earlier = [each for each in self._graphs.awaiting_backward() if each.size == kept.size]
-        self._step, plan = [*earlier, kept][-_MOST_CALLS:], self._probe.plan
-        has_hooks = any([plan.of(Recompute), plan.of(DropGraphs)])  # which a rehearsal would meet
-        if is_new and kept.device == "cpu" and plan.ram_limit and not has_hooks:
-            self._watching, self._floor = True, anonymous()
-            learning = sum(each.nbytes for each in model.parameters() if each.requires_grad) * kept.grad_enabled
-            self._allowance = _AT_RISK * (plan.ram_limit - (self._floor - self._at_start)) - 3 * learning
-            self.notice(model, call.batch.args, call.batch.kwargs)
+        self._step = [*(each for each, _ in self._graphs.awaiting_backward(kept.size)), kept][-_MOST_CALLS:]
+        if is_new and kept.device == "cpu" and self._probe.plan.ram_limit:
+            self._watch(call)
+
+    def _keep(self, call: ModelCall) -> KeptCall | None:
+        try:
+            return self._note(KeptCall(call.model, call.batch, call.caller), call.model)
+        except Unsplittable as reason:
+            if str(reason):
+                self._probe.remember(facts.Unsplittable(calls.identity(call.model), call.phase, str(reason)))
+            return None
+
+    def _watch(self, call: ModelCall) -> None:
+        """Follow this call's RAM, unless its model has been measured before."""
+        plan, name = self._probe.plan, calls.identity(call.model)
+        remedies = [each for each in plan.remedies if isinstance(each, Split | Recompute) and each.serves(name)]
+        known = name in plan.measured or any(name in each.models for each in remedies)
+        if known or plan.of(DropGraphs):  # whose hooks a rehearsal would meet
+            return
+        if remedies:  # it has run short unmeasured, or a smaller one of its class has
+            self._before_shortage()
+            return
+        self._watching, self._floor = True, anonymous()
+        learning = sum(each.nbytes for each in call.model.parameters() if each.requires_grad) * torch.is_grad_enabled()
+        self._allowance = _AT_RISK * (plan.ram_limit - (self._floor - self._at_start)) - 3 * learning
+        self.notice(call.model, call.batch.args, call.batch.kwargs)
+
+    def failed_call(self, call: ModelCall, callers: list[FrameType], fitted: int) -> Step | None:
+        """Measure the step whose call has just run short on the card, and keep all that the loop needs to go on."""
+        if not (kept := self._keep(call)):
+            return None
+        earlier = self._graphs.awaiting_backward(kept.size)[1 - _MOST_CALLS :]
+        held, holds_gradients = self._before[kept]
+        self._step, self._inside = [*(each for each, _ in earlier), kept], True
+        self._before[self._step[0]] = held - sum(size for _, size in earlier), holds_gradients
+        # Those calls ran without the remedy, so their graphs would leave this one less room than it is planned for.
+        room = min(SystemMemory().available(), self._probe.plan.ram_limit - self._added())
+        park_graphs([*tensors((call.batch.args, call.batch.kwargs)), *_tensors_of(callers)], int(_PARKED * room))
+        return self._on_card(fitted)
 
     def after_step(self) -> None:
         self._graphs.after_step()
@@ -128,13 +160,6 @@ class Measurer(Handler):
         optimizers.note(optimizer)
         return original(optimizer, *args, **kwargs)
 
-    def _is_alone(self, model: Module) -> bool:
-        """True if a second pass is safe. Other ranks would wait for one, and a CUDA graph would record it."""
-        device = next(model.parameters()).device.type
-        if self._probe.role == "worker" or (torch.distributed.is_available() and torch.distributed.is_initialized()):
-            return False
-        return device == "cpu" or (device == "cuda" and not torch.cuda.is_current_stream_capturing())
-
     def _note(self, call: KeptCall, model: Module) -> KeptCall:
         gradients = _bytes((each.grad for each in model.parameters() if each.is_leaf), call.device)
         # Until it is known which optimizer is this model's, its state stays among the other things.
@@ -144,7 +169,7 @@ class Measurer(Handler):
         return call
 
     def _before_shortage(self) -> None:
-        added = self._added()
+        added, self._forks = self._added(), self._forks + 1
         room = self._probe.plan.ram_limit - added
         # Our own readings are of resident pages, of which only some are this attempt's.
         convolves = any(each.dim() > 2 for model in self._models() for each in model.parameters())
@@ -154,7 +179,11 @@ class Measurer(Handler):
             heap.fix_threshold()
             return self._measure(shift, self._probe.plan.ram_limit)
 
-        if room > 0 and (step := second_pass.in_a_fork("measuring a step", measure, int(0.8 * room))):
+        if (
+            room > 0
+            and self._forks <= _MOST_FORKS
+            and (step := second_pass.in_a_fork("measuring a step", measure, int(0.8 * room)))
+        ):
             self._probe.emit(events.Measured(step))
 
     def _added(self) -> int:
@@ -170,33 +199,35 @@ class Measurer(Handler):
         frames = [frame for frame, _ in traceback.walk_tb(error.__traceback__)]
         if not self._inside:
             self._adopt(frames)
-        scopes = [frame.f_globals for frame in frames if places.is_users(frame.f_code.co_filename)]
-        scopes += map(places.local_variables, frames)  # a cleared frame keeps its closure, and any graph in that
-        del frames
         if not self._step or self._step[-1].device != "cuda":
             return
-        models, needed = self._models(), (optimizers.known(), loader_passes.latest())
-        traceback.clear_frames(error.__traceback__)  # which may have held the only references to those
-        found = (each for scope in scopes for value in list(scope.values()) for each in _VARIABLES.find(value, 1))
-        free_graphs(each for each in found if type(each) is torch.Tensor)  # no retry can use them
-        del scopes, found
+        needed = self._models(), optimizers.known(), loader_passes.latest()
+        ends = _tensors_of(frames)  # a cleared frame keeps its closure, and any graph in that
+        del frames
+        traceback.clear_frames(error.__traceback__)  # which may have held the only references to what is needed
+        free_graphs(ends)  # no retry can use them
+        del ends
+        if not self.settled:
+            self._on_card(0)
+        del needed
+
+    def _on_card(self, fitted: int) -> Step:
         torch.cuda.empty_cache()
         free, total = torch.cuda.mem_get_info()
         allowed = getattr(torch.cuda, "get_per_process_memory_fraction", lambda: 1.0)() * total
         capacity = int(min(free + torch.cuda.memory_reserved(), allowed))
-        with _room_on_card(models, capacity):
+        with _room_on_card(self._models(), capacity):
             step = self._measure(0, capacity)
-        del needed
-        self._probe.emit(
-            events.Measured(dataclasses.replace(step, capacity=capacity, can_expand=segments.can_expand()))
-        )
+        step = dataclasses.replace(step, capacity=capacity, can_expand=segments.can_expand(), fitted=fitted)
+        self._probe.tell(events.Measured(step))
+        return step
 
     def _adopt(self, frames: list[FrameType]) -> None:
         """Take the call that failed from its frames, since the Measurer may have been resting."""
         for caller, frame in zip(frames, frames[1:], strict=False):
             scope = frame.f_locals if frame.f_code.co_name == "_wrapped_call_impl" else {}
             if isinstance(model := scope.get("self"), Module) and calls.is_model(model):
-                call = KeptCall(model, Batch(scope["args"], scope["kwargs"]), caller)
+                call = KeptCall(model, Batch(scope["args"], scope["kwargs"], model), caller)
                 alike = (each for each in self._before if each.model() is model and each.modes == call.modes)
                 if seen := next((each for each in alike if each.size == call.size), None):
                     call.grad_enabled, call.autocast = seen.grad_enabled, seen.autocast
@@ -217,7 +248,7 @@ class Measurer(Handler):
         needs = optimizers.needs(found, device)
         weights = _bytes([*parameters, *(each for model in models for each in model.buffers())], device)
         step = Step(
-            tuple(dict.fromkeys(type(each).__name__ for each in models)),
+            tuple(dict.fromkeys(map(calls.identity, models))),
             device == "cuda",
             call.size,
             call.shape,
@@ -238,6 +269,10 @@ class Measurer(Handler):
             step = dataclasses.replace(step, weights=max(weights + step.other, step.gradients), other=0)
         with contextlib.suppress(torch.OutOfMemoryError):
             step = self._with_passes(step, capacity)
+        # In RAM nothing has failed yet, and the trial is worth its time only if something will.
+        if not self._probe.plan.lower_batch and (step.on_card or not (step.plain and _fits(step, capacity))):
+            with faults.tolerated("trying a split"):
+                step = dataclasses.replace(step, splitting=split_trial.of(self._step))
         return step
 
     def _with_passes(self, step: Step, capacity: int) -> Step:
@@ -249,15 +284,46 @@ class Measurer(Handler):
         if not plain:
             return step
         longer = (most for axis, (_, most) in varying.items() if axis < len(step.shape) and step.shape[axis] < most)
-        step = dataclasses.replace(step, plain=plain, output=rehearsal.output, longest=max(longer, default=0))
+        step = dataclasses.replace(
+            step, plain=plain, output=rehearsal.output, own_loss=rehearsal.own_loss, longest=max(longer, default=0)
+        )
         # The other ways take time to measure, and matter only if this one does not fit.
-        if not step.learns or Need(step, capacity, step.other, accumulates=True).fits(step.samples):
+        if not step.learns or _fits(step, capacity):
             return step
         if self._graphs.suspect:
             step = dataclasses.replace(step, without_graph=rehearsal.profile(graph=False))
         if rehearsal.repeatable and any(map(recompute.is_possible, self._models())):
-            step = dataclasses.replace(step, recomputed=rehearsal.profile(recomputing=True))
-        return step
+            step = dataclasses.replace(step, recomputed=rehearsal.profile(recomputing=0))
+        return _with_fewer_blocks(step, rehearsal, capacity) if step.recomputed else step
+
+
+def _fits(step: Step, capacity: int, *remedies: Remedy) -> bool:
+    return Need(step, capacity, step.other, remedies=remedies, accumulates=not remedies).fits(step.samples)
+
+
+def _with_fewer_blocks(step: Step, rehearsal: Rehearsal, capacity: int) -> Step:
+    """Where the whole batch fits recomputed, look for the fewest blocks with which it does."""
+    tried: dict[int, Profile] = {}
+
+    def is_enough(blocks: int) -> bool:
+        profile = rehearsal.profile(recomputing=blocks) if blocks else step.recomputed
+        tried.update({blocks: profile} if blocks and profile else {})
+        return _fits(dataclasses.replace(step, recomputed=profile), capacity, ReturnFreed(), Recompute(()))
+
+    if is_enough(0):
+        counts = {-(-rehearsal.blocks * share // _SHARES) for share in range(1, _SHARES)} - {rehearsal.blocks}
+        bisect.bisect_left(sorted(counts), True, key=is_enough)
+    return dataclasses.replace(step, partly=tuple(sorted(tried.items())))
+
+
+def _tensors_of(frames: list[FrameType]) -> list[torch.Tensor]:
+    """Those with a graph that are, or lie directly in, the variables of these frames."""
+    scopes = [places.local_variables(frame) for frame in frames]
+    scopes += {
+        id(each.f_globals): each.f_globals for each in frames if places.is_users(each.f_code.co_filename)
+    }.values()
+    found = (each for scope in scopes for value in list(scope.values()) for each in _VARIABLES.find(value, 1))
+    return [each for each in found if type(each) is torch.Tensor and each.grad_fn is not None]
 
 
 def _bytes(found: Any, device: str) -> int:
@@ -271,6 +337,10 @@ def _output_bound(layer: Module, batch: Batch, samples: int) -> int:
     given = next((each for each in dense if type(each) is torch.Tensor), None)
     if given is None or given.is_nested:
         return 0
+    if type(layer).__module__.startswith("torch.nn.") and not (layer._modules or layer._parameters or layer._buffers):
+        # No weight shows how far such as Upsample enlarges its input, and one sample does.
+        with contextlib.suppress(*faults.OF_VALUES), torch.no_grad(), torch.random.fork_rng(devices=[]):
+            return int(len(given) * layer.forward(given[:1].clone()).nbytes)
     growth = 1.0
     for weight in layer._parameters.values():
         if weight is not None and not torch.nn.parameter.is_lazy(weight) and weight.dim():

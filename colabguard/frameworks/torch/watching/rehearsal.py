@@ -10,7 +10,7 @@ import contextlib
 import dis
 import weakref
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from types import FrameType
 from typing import Any
@@ -29,7 +29,7 @@ from colabguard.system import faults
 
 Lengths = dict[int, tuple[int, int]]  # for each dimension of a batch that varies, its shortest and longest length
 
-_LARGEST_COPY = 2**25  # bytes of a call's arguments that are kept, for one sample
+_MOST_KEPT, _LARGEST_COPY = 4, 2**25  # of a call's arguments: samples, and bytes
 _HOOKS = ("_forward_hooks", "_forward_pre_hooks", "_backward_hooks", "_backward_pre_hooks")
 
 
@@ -41,7 +41,7 @@ class _Tensor:
 
 
 class KeptCall:
-    """A model's call, of which only the first sample is kept."""
+    """A model's call, of which only the first few samples are kept."""
 
     def __init__(self, model: Module, batch: Batch, caller: FrameType | None) -> None:
         self.model, self.size = weakref.ref(model), batch.size
@@ -49,24 +49,36 @@ class KeptCall:
         self.grad_enabled, self.modes = torch.is_grad_enabled(), [each.training for each in model.modules()]
         self.autocast = torch.get_autocast_dtype(self.device) if torch.is_autocast_enabled(self.device) else None
         self._caller = (caller.f_code, caller.f_lasti) if caller else None
-        first = [leaf[:1] if cut else leaf for leaf, cut in zip(batch.leaves, batch.sliced, strict=True)]
         self.shape = next((tuple(each.shape) for each in batch.tensors()), ())
         self.data = sum(each.nbytes for each in batch.tensors() if each.device.type == self.device)
-        if not self.size or sum(getattr(leaf, "nbytes", 0) for leaf in first) > _LARGEST_COPY:
-            raise Unsplittable("no sample can be kept")
-        self._sliced, self._leaves = batch.sliced, list(map(_kept, first))
-        self._skeleton = batch.arguments([None] * len(first))
+        sizes = zip((getattr(leaf, "nbytes", 0) for leaf in batch.leaves), batch.axes, strict=True)
+        one = sum(size if axis is None else size // max(self.size, 1) for size, axis in sizes)
+        self.kept = min(self.size, _MOST_KEPT, _LARGEST_COPY // max(one, 1))
+        if not self.kept:
+            raise Unsplittable
+        picked = zip(batch.pick(list(range(self.kept))), batch.leaves, strict=True)
+        self._axes, self._leaves = batch.axes, [_kept(few, leaf) for few, leaf in picked]
+        self._skeleton = batch.arguments([None] * len(self._leaves))
 
-    def arguments(self, samples: int, lengths: Lengths) -> Arguments:
+    def arguments(self, samples: list[int], lengths: Lengths) -> Arguments:
         leaves = []
-        for leaf, cut in zip(self._leaves, self._sliced, strict=True):
+        for leaf, axis in zip(self._leaves, self._axes, strict=True):
             if isinstance(leaf, _Tensor):
-                values = _stretched(leaf.values[[0] * samples], lengths) if cut else leaf.values
+                values = _stretched(batches.pick(leaf.values, samples, axis), lengths if axis == 0 else {})
                 # Not a leaf, which a layer could not change in place.
-                leaves.append(values.to(leaf.device).detach().requires_grad_(leaf.requires_grad).clone())
+                leaves.append(values.to(leaf.device, copy=True).requires_grad_(leaf.requires_grad).clone())
             else:
-                leaves.append(batches.pick(leaf, [0] * samples) if cut else leaf)
+                leaves.append(batches.pick(leaf, samples, axis))
         return ARGUMENTS.rebuild(self._skeleton, iter(leaves))
+
+    @contextlib.contextmanager
+    def as_it_was(self, model: Module, graph: bool = True) -> Iterator[None]:
+        """Set the modes in which the call was made. The second pass around this puts the layers' back."""
+        for layer, training in zip(model.modules(), self.modes, strict=False):
+            layer.training = training
+        casting = torch.autocast(self.device, self.autocast, enabled=self.autocast is not None)
+        with torch.set_grad_enabled(self.grad_enabled and graph), casting:
+            yield
 
     def keeps_result(self) -> bool:
         """True where the caller puts it in a variable and goes on to the backward pass."""
@@ -85,9 +97,12 @@ class Rehearsal:
         self._models = list(dict.fromkeys(model for _, model in self._calls))
         self._lengths, self._device, self._size = lengths, step[-1].device, step[-1].size
         self.output = 0  # bytes for each sample
+        self.own_loss = False
+        self.blocks = 0  # the most that a call has, of those that can be recomputed
         self.repeatable = True  # a second forward pass would go unnoticed
 
-    def profile(self, *, recomputing: bool = False, graph: bool = True) -> Profile | None:
+    def profile(self, *, recomputing: int | None = None, graph: bool = True) -> Profile | None:
+        """`recomputing` is a number of blocks, or 0 for all."""
         few, more = (2, 3) if self._size > 2 else (self._size, self._size)
         large = None
         with faults.tolerated("rehearsing a step", but=torch.OutOfMemoryError), contextlib.suppress(ReachesOut):
@@ -107,7 +122,7 @@ class Rehearsal:
         lines = {line(a.alive, b.alive, b.gradients) for a, b in pairs}
         return Profile(_envelope(lines, self._size), tuple(allocations.items()))
 
-    def _moments(self, samples: int, recomputing: bool, graph: bool) -> list[Moment]:
+    def _moments(self, samples: int, recomputing: int | None, graph: bool) -> list[Moment]:
         tally = Tally(self._device)
         with contextlib.ExitStack() as stack:
             stack.enter_context(torch.inference_mode(False))
@@ -116,19 +131,19 @@ class Rehearsal:
             before = Snapshot(self._models, thorough=True)
             second = stack.enter_context(second_pass.unnoticed(before, second_pass.everywhere))
             learning = [each for model in self._models for each in self._stand_in(model, tally)]
-            for model in self._models if recomputing else ():
-                stack.enter_context(recompute.recomputing(model))
-            arguments = [call.arguments(samples, self._lengths) for call, _ in self._calls]
+            blocks = recompute.Blocks(recomputing or 0)
+            for model in self._models if recomputing is not None else ():
+                stack.enter_context(recompute.recomputing(model, blocks))
+            arguments = [call.arguments([0] * samples, self._lengths) for call, _ in self._calls]
             with tally, torch.autograd.graph.saved_tensors_hooks(tally.pack, tally.unpack):
                 kept, losses = [], []
                 for (call, model), (args, kwargs) in zip(self._calls, arguments, strict=True):
-                    for layer, training in zip(model.modules(), call.modes, strict=False):
-                        layer.training = training
-                    casting = torch.autocast(self._device, call.autocast, enabled=call.autocast is not None)
-                    with torch.set_grad_enabled(call.grad_enabled and graph), casting:
+                    with call.as_it_was(model, graph):
                         result = list(batches.tensors(model(*args, **kwargs)))
                         self.output = sum(each.nbytes for each in result) // samples
+                        self.own_loss = any(each.is_floating_point() and not each.dim() for each in result)
                         losses += _losses(result)
+                    self.blocks, blocks.met = max(self.blocks, blocks.met), 0
                     kept += result if call.keeps_result() else []
                     del result
                 if losses := [each for each in losses if each.requires_grad]:
@@ -156,10 +171,8 @@ class Rehearsal:
         return list(twins.values())
 
 
-def _kept(leaf: Any) -> Any:
-    if not torch.is_tensor(leaf):
-        return leaf
-    return _Tensor(leaf.detach().to("cpu", copy=True), leaf.device, leaf.requires_grad)
+def _kept(few: Any, leaf: Any) -> Any:
+    return _Tensor(few.to("cpu", copy=True), leaf.device, leaf.requires_grad) if torch.is_tensor(leaf) else few
 
 
 def _stretched(values: torch.Tensor, lengths: Lengths) -> torch.Tensor:

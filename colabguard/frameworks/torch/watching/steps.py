@@ -9,14 +9,15 @@ import torch
 from torch.compiler import is_dynamo_compiling
 from torch.nn import Module
 from torch.optim.optimizer import register_optimizer_step_post_hook, register_optimizer_step_pre_hook
+from torch.utils.weak import WeakIdKeyDictionary
 
 from colabguard.frameworks.torch import calls
 from colabguard.frameworks.torch.calls import Handler, ModelCall, Seam
 from colabguard.frameworks.torch.remedies import heap
 from colabguard.frameworks.torch.watching import optimizers
 from colabguard.frameworks.torch.watching.measure import Measurer
+from colabguard.frameworks.torch.watching.rescuer import Rescuer
 from colabguard.probe import Gauge, Probe
-from colabguard.records.remedies import Split
 
 _STEPS, _EVAL_WITH_GRAD = int(Gauge.STEPS), int(Gauge.EVAL_WITH_GRAD)
 _POSITION, _LENGTH = int(Gauge.POSITION), int(Gauge.LENGTH)
@@ -31,39 +32,56 @@ class Observer(Handler):
     """Says what the models are doing, and decides when it and the measurer are awake.
 
     Seeing every module's call is too slow to leave on. So both rest from an optimizer step to the end of a pass over
-    the data, or until a model changes between training and evaluation.
+    the data, or until a model changes its mode or an optimizer is made. On the card, the rescuer does not rest.
     """
 
     def __init__(self, probe: Probe) -> None:
         self.probe, self.seam, self.measurer = probe, Seam.of(probe), Measurer(probe)
+        self.rescuer = Rescuer(probe, self.measurer, self._failed)
         self.modes = calls.patch(probe, "train", self._train)
         self.looks, self.budget = _LOOKS, _CALLS
         self.stopped = self.stepped = False
         self.first_size = 0  # the largest batch before the first step
-        self.seen: set[int] = set()
-        self.seam.add(self)
-        self.seam.add(self.measurer)
+        self.seen = WeakIdKeyDictionary()  # the layers of the models that were seen to train
+        for handler in (self.rescuer, self, self.measurer):
+            self.seam.add(handler)
         self.modes.on()
 
     def handle(self, call: ModelCall) -> Any:
-        model, size, learns, gauges = call.model, call.batch.size, call.learns, self.probe.gauges
-        if calls.uncompiled(model) is not model:
+        if calls.uncompiled(call.model) is not call.model:
             self.stop()
         self.budget -= _PILING_CALL if self.measurer.is_piling_up() else _MODEL_CALL
-        self.first_size = self.first_size if self.stepped else max(self.first_size, size)
-        outsize = 0 < 2 * self.first_size < size
-        gauges[Gauge.EVALUATING] = size * (outsize or call.phase == "eval")
-        gauges[_EVAL_WITH_GRAD] = learns and not model.training
-        if learns and not outsize and id(model) not in self.seen:
-            if size > 1:
-                self.probe.limit(call.knob("train"))
-            if model.training:
-                self.seen.add(id(model))
+        self._describe(call, call.model not in self.seen)
         result = call.proceed()
-        gauges[Gauge.EVALUATING] = 0  # after an exception it stays, and says where the memory ran out
+        self.probe.gauges[Gauge.EVALUATING] = 0  # after an exception it stays, and says where the memory ran out
         if self.budget <= 0:
             self._wake(False)
         return result
+
+    def _describe(self, call: ModelCall, with_knob: bool) -> None:
+        model, size, learns, gauges = call.model, call.batch.size, call.learns, self.probe.gauges
+        self.first_size = self.first_size if self.stepped else max(self.first_size, size)
+        outsize = 0 < 2 * self.first_size < size and model in self.seen
+        gauges[Gauge.EVALUATING] = size * (outsize or call.phase == "eval")
+        gauges[_EVAL_WITH_GRAD] = learns and not model.training
+        if learns and not outsize and with_knob:
+            if size > 1:
+                self.probe.limit(call.knob("train"))
+            if model.training:
+                for layer in model.modules():
+                    self.seen[layer] = None
+
+    def _failed(self, call: ModelCall) -> None:
+        self._describe(call, True)
+        self._wake(not self.stopped)
+
+    def look(self) -> None:
+        """Another model may be about to run."""
+        if not self.awake and self.looks:
+            self.looks -= 1
+            self._wake(True)
+            if not self.looks:
+                self.modes.off()
 
     def notice(self, module: Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
         if calls.uncompiled(module) is not module:
@@ -89,21 +107,18 @@ class Observer(Handler):
         self.budget = _CALLS
         self.seam.wake(self, awake)
         self.seam.wake(self.measurer, awake)
+        self.seam.wake(self.rescuer, awake or (self.rescuer.is_needed and not self.stopped))
 
     def _train(self, original: Callable[..., Any], module: Module, *args: Any, **kwargs: Any) -> Any:
         was_training = module.__dict__.get("training")
         result = original(module, *args, **kwargs)
-        if not self.awake and self.looks and (was_training != module.training or not self.seen):
-            self.looks -= 1
-            self._wake(True)
-            if not self.looks:
-                self.modes.off()
+        if was_training != module.training or (module.training and module not in self.seen):
+            self.look()
         return result
 
 
 def instrument(probe: Probe) -> None:
-    # The splitter takes the place of the observer: the step has been measured before it came to a split.
-    observer = None if probe.plan.of(Split) else Observer(probe)
+    observer = Observer(probe)
     counted = True
 
     def before_step(optimizer: Any, *_: Any) -> None:
@@ -123,17 +138,16 @@ def instrument(probe: Probe) -> None:
         gauges[_EVAL_WITH_GRAD] = 0  # those gradients were wanted
         if gauges[_STEPS] <= _MEASURED_STEPS and probe.plan.remedies:
             gauges[Gauge.SPARE_RAM] = heap.spare()
-        if observer:
-            observer.after_step()
+        observer.after_step()
 
     def construct(original: Callable[..., None], optimizer: Any, /, *args: Any, **kwargs: Any) -> None:
         original(optimizer, *args, **kwargs)
         optimizers.note(optimizer)
+        observer.look()
 
     probe.wrap(torch.optim.Optimizer, "__init__", construct)
     probe.on_close(register_optimizer_step_pre_hook(before_step).remove)
     probe.on_close(register_optimizer_step_post_hook(after_step).remove)
     ours = before_step, after_step, construct, probe.report_growth  # a signal can come inside a compiled function
     probe.when_imported("torch._dynamo", lambda dynamo: calls.never_compile(dynamo, *ours))
-    if observer:
-        calls.before_compiling(probe, observer.stop)
+    calls.before_compiling(probe, observer.stop)
