@@ -29,7 +29,7 @@ from colabguard.planning.case import Case
 from colabguard.records import facts
 from colabguard.records.options import Options
 from colabguard.records.plan import Decision, Plan, Retry, Stop
-from colabguard.records.remedies import Ceiling, KeepTotal, Recompute, Remedy, Split
+from colabguard.records.remedies import Ceiling, DropGraphs, KeepTotal, Recompute, Remedy, Split
 from colabguard.records.run import Attempt
 
 # Each returns a Decision, or passes the case on, perhaps with a remedy that is not enough by itself.
@@ -71,7 +71,7 @@ def plan(attempts: Sequence[Attempt], options: Options) -> Decision:
     if isinstance(outcome, Retry) and len(attempts) > options.retries:
         return Stop((*outcome.notes, "No retries were left. --retries N allows more."))
     if isinstance(outcome, Retry) and last.evidence.waiting:
-        return replace(outcome, in_place=_can_go_on(last.remedies, outcome.remedies))
+        return replace(outcome, in_place=_can_go_on(last, outcome.remedies))
     if isinstance(outcome, Retry) and last.obstacle:
         withheld = outcome.remedies if last.cause and last.cause.is_memory else ()
         then = " The next run of this code starts with what the retry would have changed." * bool(withheld)
@@ -96,7 +96,9 @@ def worth_remembering(attempts: Sequence[Attempt], options: Options) -> Plan:
     passing = {ceiling.new for attempt in attempts for ceiling in Plan(attempt.remedies).ceilings}
     passing -= {knob.value for knob in attempts[0].knobs}
     kept = (each for each in remedies if not (isinstance(each, Ceiling) and each.old in passing))
-    return Plan(tuple(kept), last.facts, lower_batch=options.lower_batch)
+    # A reason may quote an error, and so the user's data.
+    known = (replace(each, reason="") if isinstance(each, facts.Unsplittable) else each for each in last.facts)
+    return Plan(tuple(kept), tuple(known), lower_batch=options.lower_batch)
 
 
 def still_wanted(remembered: Plan, options: Options, has_model: bool) -> bool:
@@ -110,7 +112,9 @@ def still_wanted(remembered: Plan, options: Options, has_model: bool) -> bool:
     return not options.keep_batch and (not has_model or bool(remembered.of(facts.Unsplittable)))
 
 
-def _can_go_on(before: tuple[Remedy, ...], after: tuple[Remedy, ...]) -> bool:
-    """Can a running process get from the one set of remedies to the other?"""
-    new, dropped = set(after) - set(before), set(before) - set(after)
+def _can_go_on(attempt: Attempt, remedies: tuple[Remedy, ...]) -> bool:
+    """Can the attempt's process take up these remedies as it runs?"""
+    new, dropped = set(remedies) - set(attempt.remedies), set(attempt.remedies) - set(remedies)
+    if attempt.evidence.unused_graph_bytes and DropGraphs in map(type, new):
+        return False  # those that have piled up would stay
     return bool(new) and all(each.IN_PLACE for each in new) and set(map(type, dropped)) <= set(map(type, new))

@@ -22,7 +22,7 @@ def propose(case: Case) -> Case | Decision:
         return case
     if found.knob and found.knob.kind == "split" and (found.size < found.knob.value or not choices(found, samples)):
         # The batch will be split, and perhaps even the smallest part that will do needs them.
-        samples = least if can_fit(found, least := measured.least_part(found)) else 1
+        samples = next((each for each in range(measured.least_part(found), 1, -1) if can_fit(found, each)), 1)
     if found.need.fits(samples) or not (enough := choices(found, samples)):
         return case
     case = case.adding(*enough[0])

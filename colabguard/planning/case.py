@@ -120,7 +120,8 @@ class Case:
     def _in_parts(self, call: Knob, part: int) -> Case:
         step, earlier = self.step_of(call), [each for each in self.plan.of(Split) if each.limit(call) < call.value]
         models, above = (step.models, 0 if earlier else step.fitted) if step else ((), 0)
-        split = Split(call.phase, call.value, part, models, above, suspects.is_whole_set(call, self.attempt))
+        from_loader = call.phase == "eval" and not suspects.is_whole_set(call, self.attempt)
+        split = Split(call.phase, call.value, part, models, above, from_loader)
         covered = [each for each in earlier if not models or (each.models and set(each.models) <= set(models))]
         return self.adding(split, replacing=covered)
 

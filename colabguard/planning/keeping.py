@@ -6,6 +6,7 @@ from dataclasses import replace
 
 from colabguard.planning import activations, measured, suspects, too_large
 from colabguard.planning.case import Case
+from colabguard.planning.measured import Measured
 from colabguard.records import Cause, Knob, facts
 from colabguard.records.plan import Decision
 from colabguard.records.remedies import Split
@@ -49,8 +50,9 @@ def _refusal(case: Case, call: Knob) -> str | None:
 def _futility(case: Case, call: Knob) -> str | None:
     """Parts shrink only what is inside the model."""
     if (found := measured.of_shortage(case)) and found.need.profile:
-        fits = activations.can_fit(found, 1) or found.need.fits(1, sure=False)
-        return None if fits else "What the whole batch takes and returns does not fit, however the model is split"
+        return (
+            None if _may_fit(found, 1) else "What the whole batch takes and returns does not fit, however it is split"
+        )
     before, now = next(reversed(case.shortages()), None), case.shortage()
     tried = case.plan.limit(call) < call.value
     unmoved = tried and before and now and now.repeats(before)
@@ -67,11 +69,12 @@ def _has_few_activations(case: Case) -> bool:
 
 
 def _too_few(case: Case) -> str | None:
+    """From two samples on, parts train better than a batch that is as small: see benchmarks/batch_norm.py."""
     found = measured.of_shortage(case)
-    if (
-        not (found and found.need.profile)
-        or activations.can_fit(found, least := measured.least_part(found))
-        or least == 1
-    ):
-        return None
-    return f"Parts would have fewer than {least} samples, with which BatchNorm trains no better than at a lower batch"
+    if found and found.need.profile and measured.least_part(found) > 1 and not _may_fit(found, 2):
+        return "Only one sample fits at a time, and BatchNorm can take no statistics from a part of one"
+    return None
+
+
+def _may_fit(found: Measured, samples: int) -> bool:
+    return activations.can_fit(found, samples) or found.need.fits(samples, sure=False)

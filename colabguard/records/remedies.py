@@ -78,7 +78,7 @@ class Split(Remedy):
     part: int
     models: tuple[str, ...] = ()  # see Step.models
     above: int = 0  # see Step.fitted
-    whole_set: bool = True  # no loader made that evaluation, so it may come with the model in training mode
+    from_loader: bool = False  # else an evaluation is of a whole set, and may come with the model in training mode
 
     def limit(self, knob: Knob) -> int:
         same = (knob.kind, knob.phase, knob.value) == ("split", self.phase, self.samples)

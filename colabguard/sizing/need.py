@@ -11,7 +11,7 @@ from colabguard.records.units import MiB
 # The share of the room for activations to aim for. The rest is for what the allocator cannot hand out.
 AIM_ON_CARD, AIM_IN_RAM = 0.95, 0.9
 
-NORMALISED_PART = 8  # the fewest samples from which BatchNorm trains about as well: see benchmarks/batch_norm.py
+NORMALISED_PART = 4  # the fewest samples from which BatchNorm trains about as well: see benchmarks/batch_norm.py
 
 LAST_SEGMENT = 22 * MiB  # the card's allocator takes whole segments, of 20 MiB and of 2
 

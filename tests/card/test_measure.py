@@ -34,7 +34,7 @@ def notebook(kernel):
 def test_the_second_attempt_nearly_fills_the_card_and_peaks_as_predicted(notebook):
     notebook.ok("torch.cuda.set_per_process_memory_fraction(300 * MiB / torch.cuda.mem_get_info()[1])")
     notebook.ok("model, loader, earlier = deep(30), DataLoader(data, 256), {'a': torch.ones(15 * MiB, device='cuda')}")
-    notebook.guard("torch.cuda.reset_peak_memory_stats()\ntrain(model, loader)", "--start kernel")
+    notebook.guard("torch.cuda.reset_peak_memory_stats()\ntrain(model, loader)", "--start kernel --lower-batch")
     run, peak = notebook.last_run(), notebook.value("torch.cuda.max_memory_allocated()")
     assert notebook.causes() == ["gpu_oom", None] and "Memory    A step needs" in run["report"]
     assert sum(run["attempts"][1]["memory"].values()) == pytest.approx(peak, rel=0.05) and peak > 210 * 2**20

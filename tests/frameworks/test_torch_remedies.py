@@ -111,7 +111,7 @@ def test_recomputing_gives_the_same_weights_and_buffers_bit_for_bit(build, autoc
 def test_recomputing_is_measured_to_save_memory(build):
     model = build().train()
     rehearsal = Rehearsal([KeptCall(model, Batch((TOKENS,), {}), None)], {})
-    plain, less = (max(each.at(1000) for each in rehearsal.profile(recomputing=how).peaks) for how in (False, True))
+    plain, less = (max(each.at(1000) for each in rehearsal.profile(recomputing=how).peaks) for how in (None, 0))
     assert less < 0.6 * plain and rehearsal.repeatable
 
 

@@ -53,7 +53,8 @@ def test_a_loader_from_an_earlier_cell(notebook, start):
 
 def test_a_batch_that_may_not_fall_is_told_of_splitting(notebook):
     cell = "train(model, optimizer, DataLoader(data, 256))"
-    assert "--keep-batch can run" in notebook.guard(cell, "--ram-limit 900MB --min-batch 256", fails=True).text
+    reply = notebook.guard(cell, "--ram-limit 900MB --lower-batch --min-batch 256", fails=True)
+    assert "Without --lower-batch the batch runs in parts" in reply.text
 
 
 def test_a_size_that_was_left_lowered_is_not_passed_off_as_the_users(notebook):
@@ -219,7 +220,7 @@ def test_a_function_named_for_training_may_validate_too(notebook):
             for x, y in loader:
                 train_step(x, loader is train_loader)
     """
-    notebook.guard(cell, "--ram-limit 500MB")
+    notebook.guard(cell, "--ram-limit 500MB --lower-batch")
     assert notebook.value("train_loader.batch_size, val_loader.batch_size < 1024") == (64, True)
 
 
@@ -243,7 +244,7 @@ twin, optimizer = copy.deepcopy(model), torch.optim.SGD(model.parameters(), 0.1)
 
 def test_a_deep_model_far_over_the_limit_lands_near_what_fits(notebook):
     notebook.ok(DEEP + "loader = DataLoader(TensorDataset(*data[:400]), 400)")
-    notebook.guard("sizes = train(model, optimizer, loader, 0)", "--ram-limit 300MB")
+    notebook.guard("sizes = train(model, optimizer, loader, 0)", "--ram-limit 300MB --lower-batch")
     assert notebook.causes()[0] == "host_oom"
     # A sample takes about 12 MB once the heap has fragmented, so some 25 fit.
     assert 12 <= notebook.value("sizes[0]") <= 60
@@ -269,11 +270,11 @@ def test_graphs_that_pile_up_in_ram_are_dropped(notebook):
 @pytest.mark.parametrize(
     ("options", "cell"),
     [
-        ("--keep-batch", "train(model, optimizer, DataLoader(some, 128), 0)"),
-        ("", "train(model, optimizer, [some.tensors], 0)"),
-        ("", "train(model, optimizer, [(x, y.view(128, 1)) for x, y in DataLoader(some, 128)], 0)"),
+        ("", "train(model, optimizer, DataLoader(some, 128), 0)"),
+        ("--lower-batch", "train(model, optimizer, [some.tensors], 0)"),
+        ("--lower-batch", "train(model, optimizer, [(x, y.view(128, 1)) for x, y in DataLoader(some, 128)], 0)"),
     ],
-    ids=["asked for", "no knob", "a smaller batch breaks the cell"],
+    ids=["by default", "no knob", "a smaller batch breaks the cell"],
 )
 def test_the_batch_is_kept_by_splitting(notebook, options, cell):
     notebook.ok(DEEP + "some = TensorDataset(*data[:128])")
@@ -284,6 +285,30 @@ def test_the_batch_is_kept_by_splitting(notebook, options, cell):
     assert notebook.value(
         "all(torch.allclose(a, b, 1e-4, 1e-5) for a, b in zip(model.parameters(), twin.parameters()))"
     )
+
+
+def test_a_second_model_is_measured_and_the_first_runs_as_written(notebook):
+    notebook.ok(DEEP + "some, small = TensorDataset(*data[:128]), nn.Sequential(nn.Linear(8, 1), nn.Dropout())")
+    cell = """
+        train(small, torch.optim.SGD(small.parameters(), 0.1), [some.tensors], 0)
+        train(model, torch.optim.SGD(model.parameters(), 0.1), [some.tensors], 0)
+    """
+    notebook.guard(cell, "--ram-limit 300MB")
+    assert (notebook.causes(), notebook.last_run()["fidelity"]) == (["host_oom", None], "equivalent")
+
+
+@pytest.mark.parametrize(("options", "causes"), [("", ["host_oom", None]), ("--keep-batch", ["host_oom"])])
+def test_a_model_that_cannot_be_split_costs_no_attempt(notebook, options, causes):
+    notebook.ok("""
+        class Centred(nn.Linear):
+            def forward(self, x):
+                return super().forward(x - x.mean(0)).tanh().tanh().mean(1, True)
+        model, loader = Centred(8, 300_000), DataLoader(TensorDataset(*data[:128]), 128)
+    """)
+    cell = "train(model, torch.optim.SGD(model.parameters(), 0.1), loader, 0)"
+    reply = notebook.guard(cell, f"--ram-limit 300MB {options}", fails=bool(options))
+    assert notebook.causes() == causes and "Centred.forward cannot be split: its result for one sample" in reply.text
+    assert (notebook.value("loader.batch_size") == 128) == bool(options)
 
 
 @pytest.mark.parametrize("evaluated", ["model.eval()", "model"])

@@ -21,9 +21,13 @@ from torch import nn
 from torch.nn import functional as F
 from torch.utils.checkpoint import checkpoint
 
+from colabguard.frameworks.torch.batches import Batch
+from colabguard.frameworks.torch.watching import split_trial
+from colabguard.frameworks.torch.watching.rehearsal import KeptCall
 from colabguard.probe.tracebacks import is_ours
 from colabguard.records import events
 from colabguard.records.facts import Unsplittable
+from colabguard.records.memory import Splitting
 from colabguard.records.remedies import Recompute, Split
 
 SPLIT = Split("train", 20, 6)
@@ -237,13 +241,14 @@ def test_transformers_with_their_own_loss(task):
     assert_split(compare(model, batches, loss))
 
 
-def test_batchnorm_is_approximate_and_updates_its_statistics_once():
+@pytest.mark.parametrize(("part", "fidelity"), [(7, "approximate"), (2, "changed")])
+def test_batchnorm_differs_by_the_size_of_a_part_and_updates_its_statistics_once(part, fidelity):
     model = nn.Sequential(nn.Linear(4, 4), nn.BatchNorm1d(4), nn.Linear(4, 1))
     twin, x = copy.deepcopy(model), torch.randn(21, 4) + 3
-    with attempt(Split("train", 21, 2)) as seen:
+    with attempt(Split("train", 21, part)) as seen:
         model(x).square().sum().backward()
     twin(x)
-    assert_split(seen, "approximate")
+    assert_split(seen, fidelity)
     assert model[1].num_batches_tracked == 1
     torch.testing.assert_close(model[1].running_mean, twin[1].running_mean)
 
@@ -298,7 +303,6 @@ def hooked():
     [
         (lambda: Net(lambda self, x: self.b(self.a(x - x.mean(0)))), "depends on the others"),
         (lambda: Net(lambda self, x: self.b(self.a(x + x.flip(0) * self.training))), "depends on the others"),
-        (lambda: Net(lambda self, x: self.rnn(x[:, None])[0][:, 0], rnn=nn.GRU(4, 4)), "first axis"),
         (lambda: Net(lambda self, x: x + self.gate * x.mean(0), gate=nn.Parameter(torch.zeros(()))), "on the others"),
         (lambda: Net(lambda self, x: self.a(x) @ self.a(x).T), "shape of its result"),
         (lambda: Net(lambda self, x: self.a(x).std()), "neither a sum nor a known mean"),
@@ -313,7 +317,8 @@ def test_a_model_that_cannot_be_split_runs_whole_and_says_why(make, why):
     seen = compare(make(), rows()[:3], lambda model, x: model(x.clone()).square().mean())
     (note,) = seen.notes
     assert note.startswith("Net.forward cannot be split") and why in note
-    assert seen.facts == (Unsplittable(),) and not seen.changes()
+    (fact,) = seen.facts
+    assert isinstance(fact, Unsplittable) and why in fact.reason and not seen.changes()
 
 
 def test_a_compiled_model_is_split_from_outside():
@@ -585,3 +590,100 @@ def test_a_mistake_in_a_models_call_stays_the_users(remedies):
         with attempt(*remedies), pytest.raises((TypeError, ValueError, AttributeError)) as caught:
             mistake()
         assert not is_ours(caught.value)
+
+
+class Recurrent(nn.Module):
+    """A language model as the tutorials write it: its state goes in and out, and its rows are flattened."""
+
+    def __init__(self, kind, batch_first):
+        super().__init__()
+        self.embed, self.head = nn.Embedding(9, 4), nn.Linear(8, 9)
+        self.rnn = kind(4, 8, num_layers=2, batch_first=batch_first)
+
+    def forward(self, tokens, state=None):
+        outputs, state = self.rnn(self.embed(tokens), state)
+        return self.head(outputs).flatten(0, 1), state
+
+
+@pytest.mark.parametrize("length", [7, 20], ids=["short", "as long as the batch is large"])
+@pytest.mark.parametrize("batch_first", [True, False])
+@pytest.mark.parametrize("kind", [nn.LSTM, nn.GRU])
+def test_recurrent_state_is_carried_between_steps(kind, batch_first, length):
+    batches = list(torch.randint(9, (4, 20, length) if batch_first else (4, length, 20)))
+    states = {}
+
+    def loss(model, tokens):
+        logits, state = model(tokens, states.get(model))
+        states[model] = state.detach() if kind is nn.GRU else tuple(each.detach() for each in state)
+        return F.cross_entropy(logits, tokens.flatten())
+
+    assert_split(compare(Recurrent(kind, batch_first), batches, loss, ceiling=Split("train", 20, 3)))
+
+
+def test_state_that_the_model_keeps_is_split_in_its_recurrent_layer():
+    def carries(self, x):
+        outputs, state = self.rnn(x, self.state)
+        self.state = state.detach()
+        return self.a(outputs)
+
+    model = Net(carries, rnn=nn.GRU(4, 4, batch_first=True), state=torch.zeros(1, 20, 4))
+    seen = compare(model, list(torch.randn(3, 20, 5, 4)), lambda model, x: model(x).square().mean())
+    assert seen.changes() == [("GRU.forward", 20, 6, "equivalent")]
+
+
+def test_a_loss_over_unpadded_labels_is_not_checked_at_every_step():
+    sizes = array.array("i")  # which no second pass puts back
+
+    def own_loss(self, x, labels):
+        sizes.append(len(x))
+        return F.cross_entropy(self.a(x), labels.clamp(max=7))
+
+    batches = [(torch.randn(24, 4), torch.randint(1, 8, (24,))) for _ in range(16)]
+    batches[-2][1][:5] = -100
+    checks = []
+
+    def loss(model, batch):
+        before, value = len(sizes), model(*batch)
+        checks.append(any(size < 6 for size in sizes[before:]))
+        return value
+
+    assert_split(compare(Net(own_loss), batches, loss))
+    assert checks[14] and sum(checks[8:14]) <= 2
+
+
+def test_only_the_model_and_the_calls_that_did_not_fit_are_split():
+    sizes = array.array("i")
+    model = Net(lambda self, x: sizes.append(len(x)) or self.a(x))
+    other = nn.Sequential(nn.Linear(4, 4), nn.Dropout())
+    with attempt(Split("train", 20, 12, ("Net/76",), above=20 * 4)) as seen:
+        other(torch.randn(20, 3, 4)), model(torch.randn(20, 4))
+        assert list(sizes) == [20] and not seen.changes()
+        model(torch.randn(20, 3, 4))
+    assert list(sizes[-2:]) == [8, 12] and seen.changes() == [("Net.forward", 20, 12, "equivalent")]
+
+
+def wrapped(body):
+    return Net(body, inner=nn.Sequential(nn.Linear(4, 500), nn.Tanh(), nn.Dropout(), nn.Linear(500, 4)))
+
+
+@pytest.mark.parametrize(
+    ("make", "expected"),
+    [
+        (Net, Splitting()),
+        (lambda: nn.Sequential(nn.Linear(4, 4), nn.BatchNorm1d(4)), Splitting(normalises=True)),
+        (
+            lambda: Net(lambda self, x: self.a(x - x.mean(0))),
+            Splitting("its result for one sample depends on the others"),
+        ),
+        (lambda: wrapped(lambda self, x: self.inner(x) @ self.inner(x).T), Splitting(random=True)),
+        (lambda: wrapped(lambda self, x: self.inner(x.view(20, 4))), None),
+    ],
+    ids=["plain", "normalising", "mixing", "mixing outside an inner model", "needing the whole batch"],
+)
+def test_a_split_is_tried_on_a_few_samples_and_leaves_no_trace(make, expected):
+    model = make()
+    kept = KeptCall(model, Batch((torch.randn(20, 4),), {}, model), None)
+    before = copy.deepcopy(model.state_dict()), torch.get_rng_state()
+    found = split_trial.of([kept])
+    assert (found and dataclasses.replace(found, share=round(found.share, 1))) == expected
+    torch.testing.assert_close((model.state_dict(), torch.get_rng_state()), before, atol=0, rtol=0)

@@ -87,8 +87,9 @@ SCENARIOS = {
 }
 # On a card of 400 MiB, of which each process's context takes 100.
 ON_THE_CARD = {
-    "measured_batch": ("", "train(deep(30), DataLoader(pictures(512, 32), 512))", TORCH),
-    "kept_batch": ("--keep-batch", "train(deep(3), DataLoader(pictures(512, 64), 512))", TORCH),
+    "measured_batch": ("--lower-batch", "train(deep(30), DataLoader(pictures(512, 32), 512))", TORCH),
+    "kept_batch": ("", "train(deep(3), DataLoader(pictures(512, 64), 512))", TORCH),
+    "some_blocks": ("", "train(deep(40), DataLoader(pictures(256, 32), 256))", TORCH),
     "one_sample_on_the_card": ("", "train(deep(160), DataLoader(pictures(2, 256), 1))", TORCH),
     "optimizer_temporaries": ("", "train(wide(16), DataLoader([(torch.ones(1024), 0)] * 8, 4))", TORCH),
     "optimizer_too_large": ("", "train(wide(24), DataLoader([(torch.ones(1024), 0)] * 8, 4))", TORCH),

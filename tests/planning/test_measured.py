@@ -28,6 +28,7 @@ from colabguard.records.units import GB, MB
 
 LOADER = Knob("batch", "train", 256, "loader.batch_size", "", Origin.SINK)
 CALL = Knob("split", "train", 256, "Net.forward", "", Origin.SINK)
+LOWER = Options(lower_batch=True)
 
 
 def each(size):
@@ -43,40 +44,40 @@ def failed(held=15 * GB, **changes):
     return Attempt(1, diagnosis=found, step=step, knobs=[LOADER, CALL], active=[LOADER], room=Room(15 * GB, 16 * GB))
 
 
-def then(first, options=Options(), **fields):  # noqa: B008
+def then(first, options=LOWER, **fields):
     alter(first, decision=plan([first], options))
     return [first, replace(first, number=2, remedies=first.decision.remedies, decision=None, **fields)]
 
 
-def kinds(attempts, **options):
-    return [type(remedy) for remedy in plan(attempts, Options(**options)).remedies]
+def kinds(attempts, options=LOWER):
+    return [type(remedy) for remedy in plan(attempts, options).remedies]
 
 
 def test_the_size_comes_from_the_measurement_and_the_memory_follows_it():
     attempts = then(failed(), step=None, diagnosis=None)
     assert [remedy.new for remedy in attempts[1].remedies] == [52] and not attempts[0].decision.guess
     parts = {"weights": GB, "gradients": GB, "optimizer": 2 * GB}
-    assert memory(attempts[:1], Options()) == {**parts, "activations": 256 * 200 * MB}
-    assert memory(attempts, Options()) == {**parts, "activations": 52 * 200 * MB}
+    assert memory(attempts[:1], LOWER) == {**parts, "activations": 256 * 200 * MB}
+    assert memory(attempts, LOWER) == {**parts, "activations": 52 * 200 * MB}
 
 
 def test_a_step_that_does_not_explain_the_shortage_leaves_the_size_to_the_estimate():
     attempt = failed(plain=each(MB))
-    assert plan([attempt], Options()) == plan([replace(attempt, step=None)], Options())
-    assert memory([attempt], Options())["other"] > 10 * GB
+    assert plan([attempt], LOWER) == plan([replace(attempt, step=None)], LOWER)
+    assert memory([attempt], LOWER)["other"] > 10 * GB
 
 
 def test_a_measured_size_that_just_misses_is_lowered_a_little():
     attempts = then(failed())
     alter(attempts[1], step=replace(attempts[0].step, samples=52))
     alter(attempts[1], diagnosis=replace(attempts[0].diagnosis, requested=20 * MB))
-    assert {remedy.new for remedy in plan(attempts, Options()).remedies} == {36}
+    assert {remedy.new for remedy in plan(attempts, LOWER).remedies} == {36}
 
 
 def test_a_fixed_part_that_cannot_fit_ends_the_run_with_figures():
     attempt = failed(weights=5 * GB, gradients=5 * GB, state=10 * GB, plain=each(MB))
-    assert isinstance(plan([attempt], Options()), Stop)
-    alter(attempt, memory=memory([attempt], Options()))
+    assert isinstance(plan([attempt], LOWER), Stop)
+    alter(attempt, memory=memory([attempt], LOWER))
     machine = Runtime("colab", "Colab T4", 2, 12 * GB, 11 * GB, GB, GB, GB, (Gpu("T4", 16 * GB),))
     advice = " ".join(diagnosis.give_up_advice(RunRecord(machine, GB, 7, attempts=[attempt]), attempt.evidence))
     assert "Adam keeps 10.0 GB" in advice and "nearly 15.0 GB" in advice and "20.3 GB is Colab L4" in advice
@@ -99,18 +100,20 @@ def test_an_optimizers_temporaries_go_in_the_same_retry(activations, expected):
     ],
 )
 def test_activations_are_recomputed_only_where_the_batch_cannot_fall(plain, recomputed, keep_batch, expected):
-    assert kinds([failed(plain=each(plain), recomputed=each(recomputed))], keep_batch=keep_batch) == expected
+    assert (
+        kinds([failed(plain=each(plain), recomputed=each(recomputed))], Options(lower_batch=not keep_batch)) == expected
+    )
 
 
 def test_one_sample_that_cannot_fit_ends_the_run():
-    assert isinstance(plan([failed(plain=each(40 * GB), recomputed=each(20 * GB))], Options()), Stop)
+    assert isinstance(plan([failed(plain=each(40 * GB), recomputed=each(20 * GB))], LOWER), Stop)
 
 
 @pytest.mark.parametrize(("alive", "expected"), [(30 * MB, [ReturnFreed]), (60 * MB, [ReturnFreed, Recompute])])
 def test_in_ram_the_heap_comes_before_recomputing(alive, expected):
     blocks = ((Line(0, 100_000), 2000),)
     profiles = {"plain": Profile((Line(0, alive),), blocks), "recomputed": Profile((Line(0, 20 * MB),), blocks)}
-    assert kinds([failed(on_card=False, **profiles)], keep_batch=True) == expected
+    assert kinds([failed(on_card=False, **profiles)], Options()) == expected
 
 
 @pytest.mark.parametrize(
@@ -127,7 +130,7 @@ def test_graphs_are_dropped_only_where_they_hold_the_memory(piled, expected):
 
 def test_dropped_graphs_that_were_wanted_are_withdrawn_and_the_batch_falls():
     first = replace(failed(), evidence=Evidence(unused_graph=7, unused_graph_bytes=12 * GB))
-    decision = plan(then(first, facts=(GraphWanted(7),), step=None), Options())
+    decision = plan(then(first, facts=(GraphWanted(7),), step=None), LOWER)
     assert isinstance(decision, Retry) and [type(remedy) for remedy in decision.remedies] == [Ceiling]
     assert "kept again" in decision.notes[0]
 

@@ -13,6 +13,7 @@ from colabguard import history
 from colabguard.planning import memory, plan, worth_remembering
 from colabguard.records import Cause, Change, Diagnosis, Fidelity, Knob, Origin
 from colabguard.records.facts import Choices
+from colabguard.records.options import Options
 from colabguard.records.plan import Plan, Retry, Stop
 from colabguard.records.remedies import (
     Ceiling,
@@ -108,8 +109,9 @@ def test_a_parsers_choices_bind():
 def test_a_kept_batch_is_split_and_not_lowered():
     run = stored("card")
     first = replace(run.attempts[0], knobs=[*run.attempts[0].knobs, CALL])
-    (lowered,) = plan([first], run.options).remedies
-    assert plan([first], replace(run.options, keep_batch=True)).remedies == (Split("train", 256, lowered.new),)
+    first = replace(first, diagnosis=replace(first.diagnosis, outside_model=False))
+    (lowered,) = plan([first], Options(lower_batch=True)).remedies
+    assert plan([first], Options()).remedies == (Split("train", 256, lowered.new),)
 
 
 @pytest.mark.parametrize(("misfit", "expected"), [(True, (Split("train", 256, 32),)), (False, None)])
@@ -139,7 +141,7 @@ def test_several_nodes_are_never_retried_alone():
 def test_sizes_that_only_a_failed_attempt_had_are_not_remembered():
     attempts = stored("room_to_spare").attempts
     assert len(attempts[-1].remedies) == 2
-    assert [each.old for each in Plan(worth_remembering(attempts).remedies).ceilings] == [200]
+    assert [each.old for each in Plan(worth_remembering(attempts, Options()).remedies).ceilings] == [200]
 
 
 def test_workers_that_reach_no_loader_get_no_ceiling():

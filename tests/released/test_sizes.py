@@ -8,8 +8,8 @@ from released.programs import RESCUES
 from released.stored_files import STORED, WORK, command_file, machine_key, versions
 
 
-@pytest.mark.parametrize("name", RESCUES)
-def test_one_attempt_gives_what_the_rescue_gave(new_kernel, name):
+def with_stored_sizes(new_kernel, name):
+    """A kernel that is ready to run the program, with what the release remembered of it."""
     program = RESCUES[name]
     if not all(map(importlib.util.find_spec, program.needs)):
         pytest.skip(f"needs {' and '.join(program.needs)}")
@@ -29,8 +29,19 @@ def test_one_attempt_gives_what_the_rescue_gave(new_kernel, name):
     file = command_file(program.command, kernel.cwd, kernel.cwd / "train.py") if program.command else stored.name
     (kernel.root / "home/sizes").mkdir()
     (kernel.root / "home/sizes" / file).write_text(json.dumps(data))
+    return kernel, program, about["result"]
 
-    run = program.guard(kernel)
+
+@pytest.mark.parametrize("name", [name for name in RESCUES if name != "unsplittable"])
+def test_one_attempt_gives_what_the_rescue_gave(new_kernel, name):
+    kernel, program, result = with_stored_sizes(new_kernel, name)
+    run = program.guard(kernel, "--lower-batch" * (name == "keras_steps"))
     assert [each["cause"] for each in run["attempts"]] == [None], run["notes"]
-    assert program.result(kernel) == about["result"]
+    assert program.result(kernel) == result
     assert any("found last time" in note for note in run["notes"])
+
+
+def test_a_batch_that_was_lowered_in_spite_of_keep_batch_is_no_longer(new_kernel):
+    kernel, program, _ = with_stored_sizes(new_kernel, "unsplittable")
+    run = program.guard(kernel, fails=True)
+    assert not any(each["changes"] for each in run["attempts"]) and "--keep-batch allows no lower" in run["notes"][-1]

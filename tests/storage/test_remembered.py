@@ -49,7 +49,7 @@ def test_other_hardware(other):
 @pytest.mark.parametrize(
     ("old", "new"),
     [
-        ('"version": 2', '"version": 3'),
+        ('"version": 3', '"version": 4'),
         ('"new": 96', '"new": 0'),
         ('"new": 96', '"new": 999'),
         ('"new": 96', '"new": 9.5'),

@@ -11,7 +11,7 @@ from types import ModuleType
 from typing import Any
 
 import torch
-from torch.nn import Module, RNNBase
+from torch.nn import Module, RNNBase, RNNCellBase
 
 from colabguard.system.nested import ATOMS, TooDeep, Walker
 
@@ -90,12 +90,13 @@ class Batch:
         found = [self, replace(self, shares_squares=True)]
         first, *others = [each.shape for each in self._glanced] or [()]
         # A tensor without that size may hold positions along the axis, and a wrong one ends a GPU's context.
-        if len(first) > 1 and all(first[1] in each[:2] or each == (first[0],) * 2 for each in others):
+        alike = len(first) > 1 and all(first[1] in each[:2] or each == (first[0],) * 2 for each in others)
+        if alike and self.model is not None and any(map(_takes_sequences_first, self.model.modules())):
             found.append(replace(self, across=True))
         distinct: dict[Any, Batch] = {}
         for each in found:
             distinct.setdefault((each.size, *each.axes), each)
-        return [each for each in distinct.values() if each.size > 1]
+        return [each for each in distinct.values() if each.size > 1 and each.axes.count(None) < len(each.axes)]
 
     def tensors(self) -> list[torch.Tensor]:
         """Those with an entry for each sample, turned so that the samples come first."""
@@ -165,6 +166,10 @@ def _cut(leaf: Any, parts: list[range], axis: int | None) -> list[Any]:
     if torch.is_tensor(leaf):  # one node of the graph; each slice would get a gradient of the full size
         return [_whole(each) if axis else each for each in leaf.split(list(map(len, parts)), axis)]
     return [leaf[:, part.start : part.stop] if axis else leaf[part.start : part.stop] for part in parts]
+
+
+def _takes_sequences_first(layer: Module) -> bool:
+    return isinstance(layer, RNNCellBase) or vars(layer).get("batch_first") is False
 
 
 def _whole(part: Any) -> Any:

@@ -3,8 +3,9 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 import torch
@@ -18,6 +19,10 @@ class Mean:
     """A mean over the batch in which each sample counts so much, such as its number of labels."""
 
     counts: torch.Tensor
+    sources: frozenset[Any] = frozenset()  # the ways of counting that give these, by their keys in `countings`
+
+    def agrees(self, other: Mean, groups: Sequence[Sequence[int]]) -> bool:
+        return error(self.weights(groups), other.weights(groups)) < 1e-6
 
     def totals(self, groups: Sequence[Sequence[int]]) -> list[float]:
         return [float(self.counts[list(group)].sum()) for group in groups]
@@ -28,6 +33,7 @@ class Mean:
 
 SAME, SUM = "same", "sum"
 INTERLEAVED = "interleaved"  # the rows are a flattened [position, sample], as a recurrent language model returns
+Weighing = Callable[[torch.Tensor], torch.Tensor]  # from a row for each sample to what each entry counts
 Rule = int | str | Mean  # a number is the axis to concatenate along
 
 
@@ -91,15 +97,34 @@ def error(whole: Any, joined: Any) -> float:
 
 def reductions(batch: Batch, seen: Deterministic) -> list[Rule]:
     """The ways in which a model might reduce this batch to a number, the likeliest first."""
-    counts = [
-        torch.ones(batch.size),
-        *(count for tensor in batch.tensors() for count in _counts(tensor.detach(), seen)),
-    ]
     distinct: dict[tuple[float, ...], Mean] = {}
-    for count in (count.cpu().double() for count in counts):
-        if count.sum() > 0:
-            distinct.setdefault(tuple((count / count.sum()).round(decimals=12).tolist()), Mean(count))
+    for source, counting in countings(batch, seen).items():
+        if (count := counting().cpu().double()).sum() > 0 and count.min() >= 0:
+            key = tuple((count / count.sum()).round(decimals=12).tolist())
+            first = distinct.get(key, Mean(count))
+            distinct[key] = Mean(first.counts, first.sources | {source})
     return [*distinct.values(), SUM]
+
+
+def recounted(mean: Mean, batch: Batch, seen: Deterministic, groups: Sequence[Sequence[int]]) -> Mean | None:
+    """The same mean for another batch. None if the ways of counting that have fitted so far differ on its parts."""
+    found = countings(batch, seen)
+    if not mean.sources <= found.keys():
+        return None
+    first, *others = (Mean(found[each]().cpu().double(), mean.sources) for each in mean.sources)
+    return first if first.counts.sum() > 0 and all(first.agrees(each, groups) for each in others) else None
+
+
+def countings(batch: Batch, seen: Deterministic) -> dict[Any, Callable[[], torch.Tensor]]:
+    """The ways to count what each sample adds to a mean, under keys that are the same for every such batch."""
+    found: dict[Any, Callable[[], torch.Tensor]] = {"samples": partial(torch.ones, batch.size)}
+    for number, tensor in enumerate(each.detach() for each in batch.tensors()):
+        # A language model predicts each label from the position before it.
+        shifted = [tensor[:, 1:], tensor[:, :-1]] if tensor.dim() == 2 and tensor.shape[1] > 1 else []
+        for shift, view in enumerate([tensor, *shifted] if tensor.numel() and not tensor.is_complex() else []):
+            for key, weigh in _weighings(view, seen):
+                found[number, shift, key] = partial(_count, view, weigh)
+    return found
 
 
 def padding(batch: Batch) -> torch.Tensor:
@@ -111,20 +136,18 @@ def padding(batch: Batch) -> torch.Tensor:
     return total
 
 
-def _counts(tensor: torch.Tensor, seen: Deterministic) -> Iterator[torch.Tensor]:
-    if tensor.is_complex() or not tensor.numel():
-        return
-    # A language model predicts each label from the position before it.
-    shifted = [tensor[:, 1:], tensor[:, :-1]] if tensor.dim() == 2 and tensor.shape[1] > 1 else []
-    for view in [tensor, *shifted]:
-        rows = view.reshape(len(view), -1)
-        yield from (mask.sum(1) for mask in (rows != 0, rows == 0, rows >= 0, rows.isfinite()))
-        if rows.min() >= 0:
-            yield rows.sum(1)  # lengths, or a weight for each sample
-        if rows.is_floating_point() or rows.dtype == torch.bool:
-            continue
-        for ignored in sorted({*seen.ignored, int(rows[:, -1].cpu().mode().values)}):
-            kept = rows != ignored
-            yield kept.sum(1)
-            if (weights := seen.class_weights) is not None:
-                yield (weights.to(rows.device)[rows.long().clamp(0, len(weights) - 1)] * kept).sum(1)
+def _count(view: torch.Tensor, weigh: Weighing) -> torch.Tensor:
+    return weigh(view.reshape(len(view), -1)).sum(1)
+
+
+def _weighings(view: torch.Tensor, seen: Deterministic) -> Iterator[tuple[Any, Weighing]]:
+    def kept(ignored: int | None, weights: torch.Tensor | None, rows: torch.Tensor) -> torch.Tensor:
+        mask = rows != (int(rows[:, -1].cpu().mode().values) if ignored is None else ignored)  # else it is the padding
+        return mask if weights is None else weights.to(rows.device)[rows.long().clamp(0, len(weights) - 1)] * mask
+
+    yield from enumerate([lambda rows: rows != 0, lambda rows: rows == 0, lambda rows: rows >= 0, torch.isfinite])
+    yield "values", lambda rows: rows  # lengths, or a weight for each sample
+    for ignored in () if view.is_floating_point() or view.dtype == torch.bool else (*sorted(seen.ignored), None):
+        yield ("kept", ignored), partial(kept, ignored, None)
+        if seen.class_weights is not None:
+            yield ("weighted", ignored), partial(kept, ignored, seen.class_weights)

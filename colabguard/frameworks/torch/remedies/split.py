@@ -99,7 +99,7 @@ class Splitter(Handler):
         evaluation = [
             each
             for each in found
-            if each.phase == "eval" and (call.phase == "eval" or (each.whole_set and batch.size >= each.samples))
+            if each.phase == "eval" and (call.phase == "eval" or (not each.from_loader and batch.size >= each.samples))
         ]
         found = evaluation + training if torch.is_grad_enabled() else evaluation or training
         return min(found, key=lambda each: each.part, default=None)
@@ -210,18 +210,18 @@ def _outermost(call: ModelCall) -> ModelCall:
     return _outermost(call.outer) if call.outer else call
 
 
-def _recipe(call: ModelCall, way: Way, divide: Callable[[int], list[range]]) -> Recipe:
-    """Check at calls 1, 2, 4, 8 and so on, as training changes the model; for a model's own loss, at each."""
+def _recipe(call: ModelCall, way: Way, divide: Callable[..., list[range]]) -> Recipe:
+    """Check at calls 1, 2, 4, 8 and so on, as training changes the model, and where a loss's weights are in doubt."""
     way.calls += 1
     due = way.calls.bit_count() == 1
     thorough = due and way.calls.bit_length() % 3 == 1  # 1, 8, 64
-    if way.recipe and not (due or way.recipe.reduces):
-        return way.recipe
+    batch, earlier = replace(call.batch, **way.reading), way.recipe  # type: ignore[arg-type]
+    if earlier and not due and (recipe := earlier.for_another(batch, divide(batch.size, earlier.normalises))):
+        return recipe
     model = calls.uncompiled(call.model)  # the check's few samples would each be compiled for
-    batch = replace(call.batch, **way.reading)  # type: ignore[arg-type]
-    batch, way.recipe = split_check.check(model, call.run if model is call.model else model, batch, divide, thorough)
+    batch, recipe = split_check.check(model, call.run if model is call.model else model, batch, divide, thorough)
     way.reading = {"shares_squares": batch.shares_squares, "across": batch.across}
-    way.leak = way.leak or way.recipe.leak
+    way.recipe, way.leak = recipe.narrowed_by(earlier) if earlier else recipe, way.leak or recipe.leak
     return way.recipe
 
 

@@ -11,7 +11,7 @@ import contextlib
 import itertools
 from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import torch
@@ -38,8 +38,23 @@ class Recipe:
     random: bool  # it draws random numbers
     normalises: bool  # by the statistics of the batch
     running: list[Module]  # the layers that keep such statistics
-    reduces: bool  # it returns a loss or the like, whose rule holds for this batch only
+    seen: Deterministic
     leak: str | None = None  # see SecondPass.leak; only a thorough check looks for one
+
+    def for_another(self, batch: Batch, groups: Sequence[range]) -> Recipe | None:
+        """A mean's weights hold for one batch only. None if it takes another check to tell those of this one."""
+        rules = [
+            joins.recounted(each, batch, self.seen, groups) if isinstance(each, Mean) else each for each in self.rules
+        ]
+        return None if None in rules else replace(self, rules=[each for each in rules if each is not None])
+
+    def narrowed_by(self, earlier: Recipe) -> Recipe:
+        """Without the ways of counting that an earlier check has ruled out."""
+        rules = list(self.rules)
+        for index, (now, then) in enumerate(zip(self.rules, earlier.rules, strict=False)):
+            if isinstance(now, Mean) and isinstance(then, Mean):
+                rules[index] = Mean(now.counts, now.sources & then.sources or now.sources)
+        return replace(self, rules=rules)
 
 
 @dataclass
@@ -148,7 +163,8 @@ class SplitCheck:
         """Compare the gradients if a part has room, and return what the passes do outside the model."""
         with second_pass.unnoticed(self._snapshot()) as second:  # any cache has met these sizes by now
             if torch.is_grad_enabled() and sum(self.sizes) <= self.part:
-                self._check_gradients(rules)
+                with torch.autograd.graph.saved_tensors_hooks(*[torch.Tensor.detach] * 2):  # a remedy may drop graphs
+                    self._check_gradients(rules)
             with torch.autograd.graph.saved_tensors_hooks(forget, forget):
                 self._call(list(range(sum(self.sizes))))  # of another size than the last, in case it notes that
             return second.leak()
@@ -175,11 +191,10 @@ class SplitCheck:
     def _recipe(self) -> Recipe:
         outcome = self._compare(self._extremes(joins.padding(self.batch)))
         rules: list[Rule] = []
-        reduces = False
         for index, (whole, parts) in enumerate(zip(outcome.whole, outcome.parts, strict=True)):
             rule = joins.by_shape(whole, parts)
             if rule is None:
-                rule, reduces = self._reduction(index, outcome), True
+                rule = self._reduction(index, outcome)
             elif rule != joins.SAME:
                 rule = self._concatenation(rule, whole, parts, outcome.groups)
             rules.append(rule)
@@ -188,7 +203,7 @@ class SplitCheck:
             self.deterministic.drops or self.before.changed([Scope.RANDOM]) is not None,
             self.deterministic.normalises,
             self._running(),
-            reduces,
+            self.deterministic,
         )
 
     def _concatenation(self, axis: Rule, whole: Any, parts: tuple[Any, ...], groups: list[list[int]]) -> Rule:
@@ -206,7 +221,9 @@ class SplitCheck:
         else:
             rules = self._fitting(joins.reductions(self.batch, self.deterministic), index, outcome)
         while isinstance(best := rules[0], Mean):
-            rival = next((rule for rule in rules if isinstance(rule, Mean) and not self._agree(best, rule)), None)
+            rival = next(
+                (rule for rule in rules if isinstance(rule, Mean) and not best.agrees(rule, self.groups)), None
+            )
             if rival is None:
                 break
             ours, theirs = best.counts / best.counts.sum(), rival.counts / rival.counts.sum()
@@ -214,10 +231,9 @@ class SplitCheck:
             rules = self._fitting(rules, index, self._compare(self._extremes(score)))
             if best in rules and rival in rules:  # the value is the same for all samples, so any mean will do
                 break
-        return rules[0]
-
-    def _agree(self, a: Mean, b: Mean) -> bool:
-        return joins.error(a.weights(self.groups), b.weights(self.groups)) < 1e-6
+        if not isinstance(best := rules[0], Mean):
+            return best
+        return Mean(best.counts, frozenset().union(*(each.sources for each in rules if isinstance(each, Mean))))
 
     def _fitting(self, rules: list[Rule], index: int, outcome: Outcome) -> list[Rule]:
         whole, parts = outcome.whole[index], outcome.parts[index]

@@ -29,7 +29,7 @@ from colabguard.system import faults
 
 Lengths = dict[int, tuple[int, int]]  # for each dimension of a batch that varies, its shortest and longest length
 
-_MOST_KEPT, _LARGEST_COPY = 4, 2**25  # of a call's arguments: samples, and bytes
+_MOST_KEPT, _LARGEST_COPY = 5, 2**25  # of a call's arguments: samples, and bytes
 _HOOKS = ("_forward_hooks", "_forward_pre_hooks", "_backward_hooks", "_backward_pre_hooks")
 
 
