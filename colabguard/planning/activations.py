@@ -7,6 +7,7 @@ from dataclasses import replace
 from colabguard.planning import measured
 from colabguard.planning.case import Case
 from colabguard.planning.measured import Measured
+from colabguard.records.memory import Splitting
 from colabguard.records.plan import Decision, Plan
 from colabguard.records.remedies import Recompute, Remedy, ReturnFreed
 
@@ -20,13 +21,20 @@ def propose(case: Case) -> Case | Decision:
     samples = measured.least(case, found)
     if found.need.fits(samples):
         return case
-    if found.knob and found.knob.kind == "split" and (found.size < found.knob.value or not choices(found, samples)):
+    if found.knob and found.knob.kind == "split" and (found.size < found.knob.value or _is_better_split(found)):
         # The batch will be split, and perhaps even the smallest part that will do needs them.
         samples = next((each for each in range(measured.least_part(found), 1, -1) if can_fit(found, each)), 1)
     if found.need.fits(samples) or not (enough := choices(found, samples)):
         return case
     case = case.adding(*enough[0])
     return case.retry(found.knob) if found.adding(*enough[0]).fits() else case
+
+
+def _is_better_split(found: Measured) -> bool:
+    """In RAM, recomputing pays for page faults too, so parts are the cheaper way where they give the same."""
+    step = found.need.step
+    cheaper = not step.on_card and step.splitting == Splitting() and found.need.fits(1)
+    return cheaper or not choices(found, found.samples)
 
 
 def can_fit(found: Measured, samples: float) -> bool:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from dataclasses import dataclass
 
 from colabguard.records.memory import Profile, Step
@@ -91,12 +92,18 @@ class Need:
         step = self.step
         others = max(step.samples - samples, 0) if self._has(Split) else 0  # in the other parts
         whole = others * ((JOINED_COPIES if step.own_loss else LOSS_COPIES) * step.output + step.data)
-        samples += others * (1 - step.splitting.share if step.splitting else 0)
+        unsplit = others * (1 - step.splitting.share if step.splitting else 0)
         holds = step.holds_gradients or self.accumulates or others or self._drops
-        peak = max(
-            self.scale * each.at(samples) + (self._gradients if holds else each.gradients) for each in profile.peaks
-        )
-        return int(peak + whole + (0 if step.on_card else self._kept_by_heap(profile, samples)))
+
+        def peak(part: float) -> float:
+            alive = (
+                self.scale * each.at(part) + (self._gradients if holds else each.gradients) for each in profile.peaks
+            )
+            return max(alive) + (0 if step.on_card else self._kept_by_heap(profile, part))
+
+        # The other parts are smaller than the last, so their blocks may come from the heap where its own do not.
+        parts = [samples, others / math.ceil(others / samples)] if others else [samples]
+        return int(max(peak(part + unsplit) for part in parts) + whole)
 
     def _rounding(self, samples: float) -> float:
         """What the card's allocator reserves for the step's tensors, as a multiple of their size."""
