@@ -1,126 +1,117 @@
-"""What --keep-batch costs: the memory and time of splitting a batch, and of recomputing one long sequence.
+"""What keeping the batch costs, where a step needs 1.5, 3 and 10 times the room that a limit of 1 GB leaves it.
 
-    python benchmarks/keep_batch.py [--rounds N]
+    python benchmarks/keep_batch.py [--rounds N] [--times X ...] [--models NAME ...]
 
-Each measurement has a process of its own, and the ways take turns. The time includes the trials of the first steps.
-It needs Linux and about 1 GB of free RAM.
+Each round trains a model with ample memory and under the guard, in turn, on one thread. A step's time is the
+processor's, which other programs disturb least. It needs Linux and about 8 GB of free RAM.
 """
 
 from __future__ import annotations
 
 import argparse
-import multiprocessing
+import json
+import os
 import re
 import statistics
+import subprocess
 import sys
 import tempfile
 import time
-from concurrent.futures import ProcessPoolExecutor
 from pathlib import Path
 
 import torch
-import torch._dynamo  # an optimizer imports it: once here, and not in every measurement
 from torch import nn
 
-from colabguard import probe
-from colabguard.records.plan import Plan
-from colabguard.records.remedies import Recompute, ReturnFreed, Split
-from colabguard.system.memory import trim_heap
+from colabguard import history
 
-BATCH, PART, STEPS = 128, 16, 5
-MEMORY_TARGET, TIME_TARGET, RECOMPUTING_TARGET = 0.35, 1.5, 1.4
-REMEDIES = {
-    "split": (Split("train", BATCH, PART),),
-    "recomputed": (Recompute(("Sequential",)),),
-    "recomputed, with the heap's remedy": (ReturnFreed(), Recompute(("Sequential",))),
-}
+LIMIT = 1e9
+STEP_TARGETS, FINISH_TARGET = {1.5: 1.15, 3: 1.35, 10: 1.35}, 1.4
+STEPS, STEPS_TO_FINISH = 3, 12  # the third is the first whose split is not checked
 
 
-def transformer() -> tuple[nn.Module, torch.Tensor]:
-    layer = nn.TransformerEncoderLayer(128, 4, 512, dropout=0.0, activation="gelu", batch_first=True)
-    encoder = nn.TransformerEncoder(layer, 4, enable_nested_tensor=False)
-    model = nn.Sequential(nn.Embedding(1000, 128), encoder, nn.Flatten(), nn.Linear(128 * 48, 10))
-    return model, torch.randint(1000, (BATCH, 48))
+def transformer(batch: int) -> tuple[nn.Module, torch.Tensor]:
+    layer = nn.TransformerEncoderLayer(64, 4, 256, dropout=0.0, activation="gelu", batch_first=True)
+    encoder = nn.TransformerEncoder(layer, 6, enable_nested_tensor=False)
+    model = nn.Sequential(nn.Embedding(1000, 64), encoder, nn.Flatten(), nn.Linear(64 * 128, 10))
+    return model, torch.randint(1000, (batch, 128))
 
 
-def convolutional() -> tuple[nn.Module, torch.Tensor]:
-    blocks = [
-        nn.Sequential(nn.Conv2d(inputs, 32, 3, padding=1), nn.GroupNorm(4, 32), nn.ReLU()) for inputs in (3, *[32] * 4)
-    ]
-    model = nn.Sequential(*blocks, nn.AdaptiveAvgPool2d(1), nn.Flatten(), nn.Linear(32, 10))
-    return model, torch.randn(BATCH, 3, 40, 40)
+def convolutional(batch: int) -> tuple[nn.Module, torch.Tensor]:
+    blocks = [nn.Sequential(nn.Conv2d(a, 16, 3, padding=1), nn.GroupNorm(4, 16), nn.ReLU()) for a in (1, *[16] * 7)]
+    return nn.Sequential(*blocks, nn.AdaptiveAvgPool2d(1), nn.Flatten(), nn.Linear(16, 10)), torch.randn(
+        batch, 1, 64, 64
+    )
 
 
-def one_sequence() -> tuple[nn.Module, torch.Tensor]:
-    layers = [nn.TransformerEncoderLayer(128, 4, 512, dropout=0.0, batch_first=True) for _ in range(16)]
-    model = nn.Sequential(nn.Embedding(1000, 128), *layers, nn.Flatten(), nn.Linear(128 * 1024, 10))
-    return model, torch.randint(1000, (1, 1024))
-
-
-MODELS = {"transformer": transformer, "convolutional": convolutional, "one sequence": one_sequence}
+MODELS = {"transformer": transformer, "convolutional": convolutional}
 
 
 def memory(field: str) -> int:
     return 1024 * int(re.findall(rf"{field}:\s*(\d+)", Path("/proc/self/status").read_text())[0])
 
 
-def measure(name: str, way: str) -> tuple[int, float, list[float]]:
-    """The process's real peak above its size before training, seconds a step, and the last layer's bias."""
-    torch.set_num_threads(1)  # threads that wait for a busy core would drown the difference
+def train(name: str, samples: int, part: int, steps: int) -> None:
+    """Print what it took. With a part below the batch, it accumulates by hand."""
     torch.manual_seed(0)
-    model, inputs = MODELS[name]()
-    labels = torch.randint(10, (len(inputs),))
-    optimizer = torch.optim.SGD(model.parameters(), 0.01)
-    model(inputs[:1]).sum().backward()  # load the kernels
-    trim_heap()
-    part = PART if way == "by hand" else BATCH
-    with tempfile.TemporaryDirectory() as folder:
-        if way in REMEDIES:
-            Plan(REMEDIES[way]).write(folder)
-            probe.install(folder, "script")
-        Path("/proc/self/clear_refs").write_text("5")  # forget the peak so far
-        before, began = memory("VmRSS"), time.perf_counter()
-        for _ in range(STEPS):
-            optimizer.zero_grad()
-            for x, y in zip(inputs.split(part), labels.split(part), strict=True):
-                (nn.functional.cross_entropy(model(x), y) * len(x) / BATCH).backward()
-            optimizer.step()
-        return memory("VmHWM") - before, (time.perf_counter() - began) / STEPS, model[-1].bias.tolist()
+    model, inputs = MODELS[name](samples)
+    labels, optimizer = torch.randint(10, (samples,)), torch.optim.SGD(model.parameters(), 0.01)
+    before, base = memory("VmRSS"), memory("RssAnon")
+    for _ in range(steps):
+        began = time.process_time()
+        optimizer.zero_grad()
+        for x, y in zip(inputs.split(part), labels.split(part), strict=True):
+            (nn.functional.cross_entropy(model(x), y) * len(x) / samples).backward()
+        optimizer.step()
+    step, bias = time.process_time() - began, model[-1].bias.tolist()
+    print(json.dumps({"base": base, "peak": memory("VmHWM") - before, "step": step, "bias": bias}))
 
 
-def apart(name: str, way: str) -> tuple[int, float, list[float]]:
-    with ProcessPoolExecutor(1, multiprocessing.get_context("fork")) as pool:
-        return pool.submit(measure, name, way).result()
+def trial(name: str, samples: int, steps: int, *, part: int = 0, guarded: bool = False) -> dict:
+    guard = [sys.executable, "-m", "colabguard", "run", "--fresh", "--ram-limit", str(int(LIMIT)), "--"] * guarded
+    arguments = json.dumps([name, samples, part or samples, steps])
+    began = time.monotonic()
+    done = subprocess.run([*guard, sys.executable, __file__, "--train", arguments], capture_output=True, text=True)
+    assert done.returncode == 0, done.stdout + done.stderr
+    (line,) = (each for each in done.stdout.splitlines() if each.startswith("{"))
+    return {**json.loads(line), "seconds": time.monotonic() - began}
 
 
 def spread(ratios: list[float]) -> str:
-    return f"{statistics.median(ratios):.2f} ({min(ratios):.2f} to {max(ratios):.2f})"
+    return f"{statistics.median(ratios):.2f} ({min(ratios):.2f}-{max(ratios):.2f})"
 
 
 def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--rounds", type=int, default=3, help="measurements of each way")
-    rounds = max(1, parser.parse_args().rounds)
-    print(f"Batch {BATCH} in parts of {PART}; median (range) of {rounds} rounds; PyTorch {torch.__version__}")
-    met = True
-    for name in ("transformer", "convolutional"):
-        peaks, times = [], []
-        for _ in range(rounds):
-            whole, by_hand, split = (apart(name, way) for way in ("whole", "by hand", "split"))
-            torch.testing.assert_close(split[2], whole[2], atol=1e-5, rtol=1e-4)
-            peaks.append(split[0] / whole[0])
-            times.append(split[1] / by_hand[1])
-        print(f"{name}: the whole batch peaks at {whole[0] / 1e6:.0f} MB")
-        print(f"  peak / whole batch   {spread(peaks)}, target {MEMORY_TARGET}")
-        print(f"  time / accumulation  {spread(times)}, target {TIME_TARGET}")
-        met &= statistics.median(peaks) <= MEMORY_TARGET and statistics.median(times) <= TIME_TARGET
-    for way in list(REMEDIES)[1:]:
-        pairs = [(apart("one sequence", "whole"), apart("one sequence", way)) for _ in range(rounds)]
-        assert all(whole[2] == other[2] for whole, other in pairs)
-        peaks, times = ([other[figure] / whole[figure] for whole, other in pairs] for figure in (0, 1))
-        print(f"one sequence, {way}: peak {spread(peaks)}, time {spread(times)}, target {RECOMPUTING_TARGET}")
+    parser.add_argument("--times", type=float, nargs="+", default=list(STEP_TARGETS), choices=list(STEP_TARGETS))
+    parser.add_argument("--models", nargs="+", default=list(MODELS), choices=list(MODELS))
+    given, met = parser.parse_args(), True
+    for name in given.models:
+        sized = trial(name, 192, STEPS)
+        fits = int(192 * (LIMIT - sized["base"]) / sized["peak"])
+        for times in given.times:
+            ratios, samples = [], int(times * fits)
+            for _ in range(given.rounds):
+                ample, kept = (trial(name, samples, STEPS, guarded=each) for each in (False, True))
+                torch.testing.assert_close(kept["bias"], ample["bias"], atol=1e-5, rtol=1e-4)
+                ratios.append(kept["step"] / ample["step"])
+            attempts = history.recent(1)[0].attempts
+            remedies = ", ".join(map(str, attempts[-1].remedies))
+            print(f"{name}, {times} times too large: {len(attempts)} attempts, batch {samples}, {remedies}")
+            print(f"  a step / with ample memory   {spread(ratios)}, target {STEP_TARGETS[times]}", flush=True)
+            met &= statistics.median(ratios) <= STEP_TARGETS[times]
+        if 3 in given.times:
+            ways = [{"guarded": True}, {"part": fits}]
+            pairs = [[trial(name, 3 * fits, STEPS_TO_FINISH, **way) for way in ways] for _ in range(given.rounds)]
+            ratios = [kept["seconds"] / by_hand["seconds"] for kept, by_hand in pairs]
+            print(f"{name}: to finish / accumulation by hand   {spread(ratios)}, target {FINISH_TARGET}", flush=True)
+            met &= statistics.median(ratios) <= FINISH_TARGET
     return 0 if met else 1
 
 
 if __name__ == "__main__":
-    sys.exit(main())
+    if sys.argv[1:2] == ["--train"]:
+        sys.exit(train(*json.loads(sys.argv[2])))
+    with tempfile.TemporaryDirectory() as home:
+        os.environ.update(COLABGUARD_HOME=home, OMP_NUM_THREADS="1")
+        sys.exit(main())
