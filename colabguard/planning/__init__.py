@@ -20,6 +20,7 @@ from colabguard.planning import (
     smaller_batch,
     split,
     too_large,
+    unkept,
     unused_graphs,
     workers,
 )
@@ -35,6 +36,7 @@ PROPOSERS = (
     unused_graphs.propose,
     evaluation_outputs.propose,
     same_again.propose,
+    unkept.propose,
     larger_batch.propose,
     jobs.propose,
     buffers.propose,

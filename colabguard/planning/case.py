@@ -9,7 +9,7 @@ from dataclasses import dataclass, replace
 from colabguard.planning import suspects
 from colabguard.planning.companions import Companions
 from colabguard.records import Cause, Diagnosis, Knob, Origin
-from colabguard.records.facts import Choices
+from colabguard.records.facts import Choices, RoundsDown
 from colabguard.records.options import Options
 from colabguard.records.plan import Plan, Retry, Stop
 from colabguard.records.remedies import Ceiling, KeepTotal, OneProcess, Remedy, Split
@@ -81,7 +81,9 @@ class Case:
         """The only values that it can have, or none where any will do."""
         lists = (each for each in self.plan.of(Choices) if each.written == knob.value and knob.kind == "batch")
         sizes, refused = [size for each in lists for size in each.accepted], self.refused(knob)
-        if not sizes and (refused or Companions.of(knob, self.attempt)):
+        rounds = any(knob.phase != "eval" or not each.in_loader for each in self.plan.of(RoundsDown))
+        rounds &= knob.kind == "batch" and not self.plan.leaves_to_trainer(knob)
+        if not sizes and (refused or rounds or Companions.of(knob, self.attempt)):
             sizes = _divisors(knob.value)
         return [size for size in sizes if size not in refused]
 

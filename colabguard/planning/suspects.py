@@ -55,6 +55,7 @@ def phases_of(knob: Knob, attempt: Attempt) -> tuple[Phase, ...]:
     sources = (each for each in attempt.knobs if each.origin != Origin.SINK and each.value == knob.value)
     # `correct / (len(loader) * batch_size)` is right only while the variable and every loader of its size agree.
     computed_with = any(facts.ComputesWith(re.findall(r"\w+", each.name)[-1]) in attempt.facts for each in sources)
+    computed_with &= knob.phase != "eval" or facts.EvaluatesInParts(knob.value) not in attempt.facts
     if knob.kind != "batch" or (
         computed_with and knob.origin == Origin.SINK and facts.TrainerAccumulates() not in attempt.facts
     ):

@@ -93,3 +93,25 @@ class OutputsOnCard(Fact):
     """A Trainer's evaluation had gathered so many bytes when the card ran out."""
 
     held: int
+
+
+@dataclass(frozen=True)
+class EvaluatesInParts(Fact):
+    """A library makes its own evaluation of such batches fit, for which it needs the size as written."""
+
+    batch: int
+
+
+@dataclass(frozen=True)
+class CannotKeep(Fact):
+    """Such a library or trainer could not keep the batch, and could not or might not lower it. It ran it whole."""
+
+    evaluating: bool
+    reason: str  # completes "because"
+
+
+@dataclass(frozen=True)
+class RoundsDown(Fact):
+    """An evaluation leaves out what does not fill a batch. Only a divisor of its size leaves out no more."""
+
+    in_loader: bool = False  # a DataLoader does, which keeps its rows wherever it is the one that is lowered

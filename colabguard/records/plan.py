@@ -9,8 +9,8 @@ from typing import TypeVar
 
 from colabguard.records import Knob, codec
 from colabguard.records.codec import Variant
-from colabguard.records.facts import Fact
-from colabguard.records.remedies import Ceiling, Remedy
+from colabguard.records.facts import EvaluatesInParts, Fact, TrainerAccumulates
+from colabguard.records.remedies import Ceiling, NotKept, Remedy
 
 T = TypeVar("T", bound=Remedy | Fact)
 
@@ -55,6 +55,13 @@ class Plan:
     @property
     def ceilings(self) -> list[Ceiling]:
         return self.of(Ceiling)
+
+    def leaves_to_trainer(self, knob: Knob) -> bool:
+        """True for a batch size that must reach a trainer as it is written, since the trainer makes it fit."""
+        gave_up = {each.evaluating for each in self.of(NotKept)}
+        trains = knob.phase != "eval" and TrainerAccumulates() in self.facts and False not in gave_up
+        evaluates = knob.phase != "train" and EvaluatesInParts(knob.value) in self.facts and True not in gave_up
+        return trains or (evaluates and knob.kind == "batch")
 
     def limit(self, knob: Knob) -> int:
         """The value that the knob may have in this attempt."""

@@ -211,3 +211,13 @@ class OffloadOutputs(Remedy):
 
     def __str__(self) -> str:
         return "the evaluation's outputs off the GPU"
+
+
+@dataclass(frozen=True)
+class NotKept(Remedy):
+    """A batch that a trainer was to run in parts is lowered after all, wherever it is written."""
+
+    evaluating: bool
+
+    def __str__(self) -> str:
+        return "the batch itself lowered"

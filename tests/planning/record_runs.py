@@ -83,6 +83,16 @@ SCENARIOS = {
     ),
     "long_shuffle": ("--ram-limit 800MB", PIPELINE.format("shuffle(6000)")),
     "large_cache": ("--ram-limit 800MB", PIPELINE.format("cache()")),
+    "memory_in_the_pipeline": (
+        "--ram-limit 500MB",
+        "model.fit(rows.map(lambda x: (x + tf.reduce_max(tf.random.uniform([len(x), 2_000_000])), x)), verbose=0)",
+        """
+        import keras, tensorflow as tf
+        model, rows = keras.Sequential([keras.layers.Dense(1)]), tf.data.Dataset.from_tensors([1.0]).repeat(128)
+        model.compile("sgd", "mse")
+        rows = rows.batch(128)
+        """,
+    ),
     "one_sample_in_ram": ("--ram-limit 250MB", "train(deep(120), DataLoader(pictures(2, 256), 1), 'cpu')", TORCH),
 }
 # On a card of 400 MiB, of which each process's context takes 100.
