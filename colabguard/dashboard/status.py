@@ -5,7 +5,7 @@ from __future__ import annotations
 import statistics
 
 from colabguard.records import Cause, units
-from colabguard.records.facts import TrainerAccumulates
+from colabguard.records.facts import EvaluatesInParts, TrainerAccumulates
 from colabguard.records.plan import Retry
 from colabguard.records.remedies import Ceiling, Split
 from colabguard.records.run import Activity, Attempt, Progress, RunRecord, Sample, Status
@@ -39,9 +39,9 @@ def cause(attempt: Attempt) -> str:
 def sizes(attempt: Attempt) -> list[str]:
     """`batch 96`, `2 workers`"""
     parts = []
-    if batch := attempt.size("batch"):
+    if batch := _size(attempt, "batch"):
         parts.append(f"batch {batch}")
-    if _is_split(attempt) and (split := attempt.size("split")):
+    if _is_split(attempt) and (split := _size(attempt, "split")):
         parts.append(f"in parts of {split}")
     if (workers := attempt.size("workers")) is not None:
         parts.append(f"{workers} worker{'s' * (workers != 1)}")
@@ -60,7 +60,7 @@ def settings(attempt: Attempt) -> list[str]:
 def difference(before: Attempt, after: Attempt) -> str:
     """What the guard did between two attempts: `batch 256 → 96`."""
     kinds = [kind for kind in _SIZES if kind != "split" or _is_split(after)]
-    pairs = [(_SIZES[kind], before.size(kind), after.size(kind)) for kind in kinds]
+    pairs = [(_SIZES[kind], _size(before, kind), _size(after, kind)) for kind in kinds]
     resized = [f"{word} {old} → {new}" for word, old, new in pairs if None not in (old, new) and old != new]
     return ", ".join(resized + [f"now with {each}" for each in remedies(after) if each not in remedies(before)])
 
@@ -69,8 +69,8 @@ def retrying(attempt: Attempt, decision: Retry) -> str:
     """`Attempt 1 ran out of RAM. Retrying with batch size 96.`"""
     assert attempt.diagnosis is not None
     remedies = ", ".join(dict.fromkeys(str(each) for each in decision.remedies if each not in attempt.remedies))
-    if TrainerAccumulates() in attempt.facts:  # it goes down to a divisor
-        remedies = remedies.replace("batch size", "a batch size of at most")
+    if any(isinstance(each, TrainerAccumulates | EvaluatesInParts) for each in attempt.facts):  # it chooses the size
+        remedies = remedies.replace("batch size", "the batch in parts of at most")
     how = f"with {remedies}" if remedies else "unchanged"
     return f"Attempt {attempt.number} {attempt.diagnosis.summary}. Retrying {how}."
 
@@ -155,6 +155,14 @@ def line(run: RunRecord) -> str:
             parts.append(f"loss {attempt.progress.loss:.4g}")
         parts += [", ".join(settings(attempt)), rate(attempt.progress)]
     return " | ".join(filter(None, parts))
+
+
+def _size(attempt: Attempt, kind: str) -> int | None:
+    """Keras takes the ceiling on its batch for the size of the parts, and keeps the batch."""
+    parts = next((change for change in attempt.changes if change.kind == "split"), None)
+    if parts and kind in ("batch", "split") and not attempt.size("split"):
+        return parts.old if kind == "batch" else parts.new
+    return attempt.size(kind)
 
 
 def _is_split(attempt: Attempt) -> bool:

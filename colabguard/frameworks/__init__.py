@@ -5,6 +5,8 @@ A module here is loaded only once the user's code has imported its framework. It
     instrument(probe)    hooks for knobs and progress, in every guarded Python process
     adapt(adapters)      how its objects and settings move between processes
     fit_object(obj, name, probe)   lowers the sizes of an object from an earlier cell; True if it is one of its own
+    rebatch(obj, old, new)   gives a loader of its own the new batch size: False if it cannot take that, and None
+                         for any object that is no loader of the old size
     trim()               gives cached GPU memory back, and returns what the process still holds
     gpu_pool()           its name and advice, if it keeps a pool of GPU memory that it never gives back
     gpu_in_use()         the bytes of its tensors there

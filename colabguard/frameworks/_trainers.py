@@ -14,6 +14,7 @@ from colabguard.records.replacements import Replacements
 from colabguard.resume import signatures
 from colabguard.system import places
 
+LEAST_FOR_BATCH_NORM = 8
 _NEAR = 3  # a divisor this many times under the ceiling is still worth its slowness
 _COUPLING = ("clip", "siglip", "sentencetransformer", "contrastive", "simclr")
 
@@ -28,10 +29,16 @@ class Division:
     steps: int
 
     @classmethod
-    def of(cls, batch: int, accumulation: int, ceiling: int, plan: Plan, others: Iterable[int] = ()) -> Division:
+    def of(
+        cls, model: Any, batch: int, accumulation: int, ceiling: int, plan: Plan, others: Iterable[int] = ()
+    ) -> Division:
         """`others` are the sizes of loaders that run beside this one, and must shrink by the same factor."""
         ceiling, sizes = max(min(ceiling, batch), 1), [batch, *others]
-        for size in range(ceiling, max(-(-ceiling // _NEAR), min(plan.min_batch, ceiling)) - 1, -1):
+        # Only a divisor keeps the steps. A far smaller one is slow, and BatchNorm may not train with it.
+        least = -(-ceiling // _NEAR)
+        if not plan.lower_batch:
+            least = min(least, LEAST_FOR_BATCH_NORM) if _normalises(model) else 1
+        for size in range(ceiling, max(least, min(plan.min_batch, ceiling)) - 1, -1):
             if batch % size == 0 and all(each % (batch // size) == 0 for each in sizes):
                 return cls(batch, accumulation, size, accumulation * batch // size)
         return cls(batch, accumulation, ceiling, round(accumulation * batch / ceiling))
@@ -44,17 +51,28 @@ class Division:
     def effective(self) -> int:
         return self.size * self.steps
 
+    @property
+    def parts(self) -> int:
+        """Of one batch as written."""
+        return max(round(self.batch / self.size), 1)
+
+    def allowed(self, verdict: tuple[Fidelity, str], probe: Probe) -> Division:
+        """Itself, or the batch as written where --keep-batch forbids what it would do."""
+        if not (self.lowers and probe.plan.keep_batch and verdict[0] == Fidelity.CHANGED):
+            return self
+        probe.remember(facts.CannotKeep(False, f"with a smaller one {verdict[1]}"))
+        return Division(self.batch, self.accumulation, self.batch, self.accumulation)
+
     def judge(self, model: Any) -> tuple[Fidelity, str]:
         written = self.batch * self.accumulation
         if self.effective != written:
             why = f"the effective batch is {self.effective}, not {written}: {self.batch} has no divisor that is near"
             return Fidelity.CHANGED, why
-        modules = list(model.modules())
         if type(model).__name__.lower().startswith(_COUPLING) and "Classif" not in type(model).__name__:
             return self.kept(Fidelity.CHANGED, "a contrastive loss compares fewer samples at a time")
-        if any(signatures.is_a(each, "torch.nn.modules.batchnorm", "_BatchNorm") for each in modules):
+        if _normalises(model):
             return self.kept(Fidelity.APPROXIMATE, "BatchNorm sees fewer samples at a time")
-        if any(map(_drops, modules)):
+        if any(map(_drops, model.modules())):
             return self.kept(Fidelity.APPROXIMATE, "dropout draws other masks")
         return Fidelity.EQUIVALENT, f"the effective batch stays {written}, which gives the same mean loss over samples"
 
@@ -86,6 +104,11 @@ class Written(Replacements):
         self.will_be(obj, name, value)
         setattr(obj, name, value)
 
+    def put_back(self, obj: Any, *names: str) -> None:
+        for name in names:
+            if (id(obj), name) in self.left:
+                setattr(obj, name, self.get(obj, name))
+
 
 def batch_knob(probe: Probe, phase: Phase, value: int, name: str, place: str) -> tuple[Knob, int]:
     """A trainer's batch size as written, and its ceiling."""
@@ -93,6 +116,11 @@ def batch_knob(probe: Probe, phase: Phase, value: int, name: str, place: str) ->
     if phase == "train" and probe.plan.of(facts.TrainerAccumulates):  # no source has touched it
         return knob, probe.limit(knob)
     return sinks.arrive(knob, probe)
+
+
+def divisor(batch: int, ceiling: int) -> int:
+    """The largest size within the ceiling at which each batch becomes a whole number of smaller ones."""
+    return next(size for size in range(max(min(ceiling, batch), 1), 0, -1) if batch % size == 0)
 
 
 def named(obj: object, default: str) -> tuple[str, str]:
@@ -137,6 +165,10 @@ def bytes_to_save(model: Any) -> int:
 
 def is_users_method(cls: type, name: str) -> bool:
     return places.is_users_class(next(each for each in cls.__mro__ if name in vars(each)))
+
+
+def _normalises(model: Any) -> bool:
+    return any(signatures.is_a(each, "torch.nn.modules.batchnorm", "_BatchNorm") for each in model.modules())
 
 
 def _drops(module: Any) -> bool:

@@ -7,7 +7,7 @@ import os
 from collections.abc import Sequence
 
 from colabguard.probe import Probe
-from colabguard.records import Fidelity, Knob, Origin, facts
+from colabguard.records import Fidelity, Knob, Origin
 from colabguard.records.remedies import KeepTotal
 from colabguard.sizing.names import is_accumulation, kind_of, phase_of
 
@@ -26,7 +26,7 @@ def fit(knob: Knob, probe: Probe) -> int:
     """Report a written size and return the value to write in its place."""
     value = probe.limit(knob)
     # `workers` may count anything, or divide the work. So only a loader lowers them, and only its own.
-    if knob.kind in ("workers", "prefetch") or (knob.phase == "train" and probe.plan.of(facts.TrainerAccumulates)):
+    if knob.kind in ("workers", "prefetch") or probe.plan.leaves_to_trainer(knob):
         return knob.value
     if value != knob.value:
         change = knob.lowered(value)

@@ -6,12 +6,14 @@ from unsupervised import Unsupervised
 
 from colabguard import probe as probes
 from colabguard.records import events
+from colabguard.records.facts import TrainerAccumulates
 from colabguard.records.plan import Plan
 from colabguard.records.remedies import Ceiling
 
 IMPORT = (
     f"import contextlib, sys; sys.path += {list(map(str, Path(__file__).parents[:2]))}; from keras_attempt import *"
 )
+A_TRAINER = (TrainerAccumulates(),)  # the facts after a first attempt
 
 
 def batch(old, new, phase="train"):

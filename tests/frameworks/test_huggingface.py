@@ -68,10 +68,11 @@ def test_a_smaller_batch_keeps_the_effective_one_and_is_remembered(kernel):
     kernel.guard(cell, "--ram-limit 330MB --start fork")
     run = kernel.last_run()
     assert (kernel.causes()[0], run["fidelity"]) == ("host_oom", "equivalent"), run["report"]
-    size, steps = kernel.value("args.per_device_train_batch_size, args.gradient_accumulation_steps")
+    size, steps = (changes(run)[name][1] for name in ("per_device_train_batch_size", "gradient_accumulation_steps"))
     assert size < 32 and size * steps == 32
     assert changes(run) == {"per_device_train_batch_size": (32, size), "gradient_accumulation_steps": (1, steps)}
-    assert kernel.value("trainer._train_batch_size, trainer.state.global_step") == (size, 2)
+    assert kernel.value("args.per_device_train_batch_size, args.gradient_accumulation_steps") == (32, 1)
+    assert kernel.value("trainer._train_batch_size, trainer.state.global_step") == (32, 2)
     assert kernel.value("gap(model, expected)") < 1e-5
 
     kernel.guard(cell, "--ram-limit 330MB --start fork")
@@ -102,11 +103,40 @@ def test_a_loss_that_ignores_the_count_of_labels_is_not_multiplied(kernel, cls, 
         expected, trainer, limited = make(), make(), False
         its_loss, limited = expected.train().training_loss, True
     """)
-    kernel.guard("loss = trainer.train().training_loss")
+    kernel.guard("loss = trainer.train().training_loss", "--lower-batch")
     assert (kernel.causes(), kernel.last_run()["fidelity"]) == (["gpu_oom", None], "equivalent")
     assert kernel.value("gap(trainer.model, expected.model), loss - its_loss") == pytest.approx((0, 0), abs=1e-5)
     if accumulation == 1:
         assert kernel.value("trainer.train().training_loss / its_loss") == pytest.approx(1, abs=0.2)
+
+
+@pytest.mark.parametrize(
+    ("options", "counts"),
+    [
+        ("per_device_train_batch_size=13", True),
+        ("per_device_train_batch_size=12, gradient_accumulation_steps=2", False),
+        ("per_device_train_batch_size=12, per_device_eval_batch_size=12, dataloader_drop_last=True", True),
+    ],
+    ids=["no near divisor", "uneven parts", "drop_last"],
+)
+def test_accumulation_takes_the_steps_as_written(kernel, options, counts):
+    kernel.ok(IMPORT + SETUP)
+    kernel.ok(f"""
+        rows = make_rows(34)
+        for number, row in enumerate(rows):
+            row["labels"] = row["labels"].masked_fill(torch.arange(8) > 1 + number % 7, -100)
+        def train():
+            trainer = Trainer(make_model(), make_args({options}, num_train_epochs=2), train_dataset=rows)
+            trainer.model_accepts_loss_kwargs = {counts}
+            result = trainer.train()
+            return trainer.model, (result.global_step, result.training_loss, len(trainer.predict(rows).predictions))
+        expected, its_facts = train()
+        with attempt(batch(13, 5), batch(12, 5), batch(12, 5, "eval"), facts=A_TRAINER) as heard:
+            model, facts = train()
+    """)
+    assert kernel.value("{str(each.fidelity) for each in heard.changed}") == {"equivalent"}
+    assert kernel.value("gap(model, expected)") < 1e-5
+    assert kernel.value("facts") == pytest.approx(kernel.value("its_facts"))
 
 
 def test_evaluation_is_lowered_apart_and_does_not_repeat_the_training(kernel):
@@ -122,7 +152,7 @@ def test_evaluation_is_lowered_apart_and_does_not_repeat_the_training(kernel):
     run = kernel.last_run()
     assert set(changes(run)) == {"per_device_eval_batch_size"} and run["fidelity"] == "equivalent", run["report"]
     assert (run["attempts"][-1]["resumed"], run["attempts"][-1]["steps"]) == ("step 3 of trainer.train()", 0)
-    assert kernel.value("steps, record.steps, args.per_device_eval_batch_size < 64") == (3, [1, 2, 3], True)
+    assert kernel.value("steps, record.steps, args.per_device_eval_batch_size") == (3, [1, 2, 3], 64)
 
 
 def test_logits_that_cannot_fit_are_named_wherever_the_ram_runs_out(kernel):
@@ -329,7 +359,9 @@ def test_kto_keeps_pairs_and_owns_up(kernel):
         with attempt(batch(4, 1)) as heard:
             trainer.train()
     """)
-    assert kernel.value("trainer.args.per_device_train_batch_size, heard.changed[0].fidelity") == (2, "changed")
+    assert kernel.value("heard.changed[0].new, heard.changed[0].fidelity") == (2, "changed")
+    kernel.ok("with attempt(batch(4, 1), keep_batch=True, facts=A_TRAINER) as heard: trainer.train()")
+    assert kernel.value("heard.changes, 'KTO' in heard.facts[-1].reason") == ([], True)
 
 
 def test_unsloths_patches_last_and_its_trainer_is_rescued(kernel):

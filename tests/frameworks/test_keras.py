@@ -140,7 +140,7 @@ def test_a_fit_that_runs_out_of_memory_goes_on_with_a_smaller_batch(notebook):
         begins = keras.callbacks.LambdaCallback(on_epoch_begin=begin)
         history = model.fit(train, epochs=3, steps_per_epoch=1, verbose=0, callbacks=[begins])
         """,
-        "--ram-limit 900MB --checkpoint-every 0",
+        "--ram-limit 900MB --checkpoint-every 0 --lower-batch",
     )
     run = notebook.last_run()
     last = run["attempts"][-1]
@@ -157,6 +157,130 @@ def test_a_fit_that_runs_out_of_memory_goes_on_with_a_smaller_batch(notebook):
     )
 
 
+PARTS = """
+    x, y, weights = x[:75], y[:75], x[:75, 0]
+    tokens = (x[:, :6] * 9).astype("int32")
+
+    class Penalty(layers.Layer):
+        def call(self, x):
+            self.add_loss(0.1 * keras.ops.mean(x**2))
+            self.add_loss(0.001 * keras.ops.sum(x**2))
+            return x
+
+    class Centre(layers.Layer):
+        def call(self, x):
+            return x - keras.ops.mean(x, 0)
+
+    class Batches(keras.utils.PyDataset):
+        def __init__(self, batch_size=32):
+            super().__init__()
+            self.batch_size = batch_size
+        def __len__(self):
+            return len(x) // self.batch_size
+        def __getitem__(self, index):
+            return x[index * self.batch_size :][: self.batch_size], y[index * self.batch_size :][: self.batch_size]
+
+    class Calls(keras.callbacks.Callback):
+        def on_train_begin(self, logs):
+            self.heard = getattr(self, "heard", []) + ["begin"]
+        def on_epoch_begin(self, epoch, logs):
+            self.heard.append("epoch")
+        def on_train_batch_end(self, step, logs):
+            self.heard.append(step)
+
+    def fitted(make, data, *ceilings, loss="mse", plan={}, **options):
+        "The model is built by its first step."
+        keras.utils.set_random_seed(1)
+        model, calls = keras.Sequential(make()), Calls()
+        rate = keras.optimizers.schedules.CosineDecay(0.01, 6)
+        model.compile(keras.optimizers.Adam(rate, global_clipnorm=0.5), loss)
+        with attempt(*ceilings, **plan) as heard:
+            logs = model.fit(data(), epochs=2, verbose=0, callbacks=[calls], **options).history
+        return model, logs, calls.heard, heard
+
+    def is_kept(make, data, **options):
+        ample, *its, _ = fitted(make, data, **options)
+        model, logs, calls, heard = fitted(make, data, batch(32, 12), **options)
+        for one, other in zip(*(m.variables + m.optimizer.variables for m in (model, ample)), strict=True):
+            np.testing.assert_allclose(one.numpy(), other.numpy(), rtol=1e-4, atol=1e-5)
+        np.testing.assert_allclose([*logs.values()], [*its[0].values()], rtol=1e-5)
+        return calls == its[1] and {(each.new, each.fidelity) for each in heard.changed} == {(11, "equivalent")}
+"""
+
+
+def test_a_batch_in_parts_takes_the_steps_of_the_whole_one(notebook):
+    notebook.ok(PARTS)
+    notebook.ok("""
+        make = lambda: [layers.Dense(4, "tanh"), Penalty(), layers.Dense(1, "sigmoid")]
+        options = dict(y=y / 8, sample_weight=weights, validation_split=0.1, shuffle=False)
+        assert is_kept(make, lambda: x, **options)
+        make = lambda: [layers.Embedding(9, 4, mask_zero=True), layers.Dense(9, "softmax")]
+        pipeline = lambda: tf.data.Dataset.from_tensor_slices((tokens, tokens)).shuffle(75, seed=1).batch(32)
+        assert is_kept(make, pipeline, loss="sparse_categorical_crossentropy", shuffle=False)
+        assert is_kept(lambda: [layers.Dense(1)], Batches, loss=keras.losses.Dice())  # which couples the samples
+    """)
+
+
+def test_a_batch_that_cannot_be_kept_is_lowered_for_the_call_alone(notebook):
+    notebook.ok(PARTS)
+    notebook.ok("""
+        from colabguard.records import facts
+        data, norm = Batches(), lambda: [layers.BatchNormalization(), layers.Dense(1)]
+        *_, heard = fitted(norm, lambda: data, batch(32, 8))
+        assert (heard.changed[0].fidelity, heard.readings["STEPS"]) == ("approximate", 4)
+        assert facts.TrainerAccumulates() in heard.facts
+        *_, heard = fitted(norm, lambda: data, batch(32, 7))
+        assert heard.changes == [("data.batch_size", 32, 7)] and "BatchNorm" in heard.notes[0] and data.batch_size == 32
+        *_, heard = fitted(norm, lambda: data, batch(32, 7), plan={"keep_batch": True})
+        assert not heard.changes and facts.CannotKeep in map(type, heard.facts)
+
+        model, _, calls, heard = fitted(lambda: [layers.Dense(2), Centre()], lambda: x, batch(32, 25), y=y)
+        assert calls == ["begin", *["epoch", 0, 1, 2] * 2] and "depends on the others" in heard.notes[0]
+        assert heard.changes == [("fit(batch_size=)", 32, 25)]
+    """)
+
+
+@pytest.mark.parametrize("splits", [True, False])
+def test_a_prediction_has_its_rows_in_any_case(notebook, splits):
+    notebook.ok(PARTS)
+    notebook.ok(f"""
+        noise = [] if {splits} else [layers.Lambda(lambda x: x + tf.random.normal(tf.shape(x)), (8,))]
+        model, data = keras.Sequential([keras.Input((8,)), *noise, layers.Dense(1)]), Batches()
+        dropping = tf.data.Dataset.from_tensor_slices(x).batch(32, drop_remainder=True)
+        calls = [(data, None), (dropping, None), (x[:64], 2)]
+        with attempt(batch(32, 14, "eval")) as heard:
+            rows = [model.predict(each, steps=steps, verbose=0) for each, steps in calls]
+        assert [*map(len, rows)] == [64] * 3 and (data.batch_size, len(dropping)) == (32, 2)
+        assert {{each.new for each in heard.changed}} == {{11 if {splits} else 8}}
+        with attempt(batch(38, 14, "eval"), batch(24, 14, "eval")) as heard:  # 2 steps make batches of 38
+            counts = [len(model.predict(x, size, steps=2, verbose=0)) for size in (None, 24)]
+        assert counts == [75, 48] and len(heard.changes) == 2
+        assert not {splits} or np.allclose(rows[0], model(x[:64]), atol=1e-6)
+    """)
+
+
+def test_a_fit_that_runs_out_of_memory_ends_as_with_enough(notebook):
+    notebook.ok("""
+        def wide():
+            keras.utils.set_random_seed(1)
+            grow = [layers.Reshape((1, 4)), layers.UpSampling1D(250_000), layers.Activation("tanh")]
+            model = keras.Sequential([keras.Input((8,)), layers.Dense(4), *grow, layers.GlobalMaxPool1D()])
+            model.compile("adam", "mse")
+            return model
+        batch_size, model = 64, wide()
+        train = tf.data.Dataset.from_tensor_slices((x[:70], y[:70])).batch(batch_size)
+        ample = keras.Sequential([keras.Input((8,)), layers.Dense(4, "tanh")])
+        ample.compile("adam", "mse")
+        ample.set_weights(model.get_weights())
+        ample.fit(train, verbose=0)
+    """)
+    notebook.guard("model.fit(train, steps_per_epoch=-(-70 // batch_size), verbose=0)", "--ram-limit 500MB")
+    run = notebook.last_run()
+    assert (notebook.causes()[0], run["fidelity"]) == ("host_oom", "equivalent"), run["report"]
+    assert notebook.value("batch_size, len(train), int(model.optimizer.iterations)") == (64, 2, 2)
+    assert notebook.value("np.allclose(model.get_weights()[0], ample.get_weights()[0], atol=1e-5)")
+
+
 def test_sizes_of_arrays(notebook):
     notebook.ok("""
         model, plain = small(), small()
@@ -169,11 +293,11 @@ def test_sizes_of_arrays(notebook):
         assert first.knobs == {("fit(batch_size=)", "train", 32), ("fit(validation_batch_size=)", "eval", 64)}
         assert [first.readings[name] for name in ("STEPS", "BATCHES", "PASSES", "LENGTH")] == [8, 12, 2, 4]
 
-        with attempt(batch(32, 8)) as heard:
+        with attempt(batch(32, 8), lower_batch=True) as heard:
             model.fit(x, y, verbose=0, validation_data=(x, y), validation_batch_size=64, callbacks=[watch])
         assert heard.changes == [("fit(batch_size=)", 32, 8)] and (heard.readings["STEPS"], len(seen)) == (16, 2)
 
-        with attempt(batch(32, 8, "eval")) as heard:
+        with attempt(batch(32, 8, "eval"), lower_batch=True) as heard:
             model.fit(x, y, verbose=0, validation_split=0.25, callbacks=[watch])
             model.evaluate(x, y, verbose=0)
             assert model.predict(x, 32, verbose=0).shape == (128, 1)
@@ -186,9 +310,9 @@ def test_sizes_of_arrays(notebook):
             model.fit(x, y, batch_size=size, steps_per_epoch=64 // size, verbose=0)
             model.fit(x, y, batch_size=size, steps_per_epoch=2, verbose=0)
 
-        with attempt() as first:
+        with attempt(lower_batch=True) as first:
             train(32)
-        with attempt(batch(32, 8), facts=first.facts) as heard:
+        with attempt(batch(32, 8), facts=first.facts, lower_batch=True) as heard:
             from colabguard.records import Knob, Origin
             train(heard.probe.fit(Knob("batch", "train", 32, "size", "", Origin.SOURCE)))
         assert heard.changes == [("size", 32, 8), ("fit(steps_per_epoch=)", 2, 8)] and heard.readings["STEPS"] == 16
@@ -209,10 +333,10 @@ def test_sizes_of_py_datasets_and_image_folders(notebook):
                 return x[part], y[part]
 
         model, data, rigid = small(), Batches(workers=6), Batches(True)
-        with attempt(batch(32, 16), ceiling("workers", 6, 2)) as heard:
+        with attempt(batch(32, 16), ceiling("workers", 6, 2), lower_batch=True) as heard:
             model.fit(data, verbose=0)
             model.fit(rigid, verbose=0)
-        assert heard.changes == [("data.batch_size", 32, 16), ("data.workers", 6, 2)] and heard.readings["STEPS"] == 12
+        assert heard.changes == [("data.workers", 6, 2), ("data.batch_size", 32, 16)] and heard.readings["STEPS"] == 12
         assert (data.workers, rigid.batch_size) == (2, 32) and "rigid.batch_size cannot be lowered" in heard.notes[0]
 
         for number in range(16):
@@ -221,7 +345,7 @@ def test_sizes_of_py_datasets_and_image_folders(notebook):
         model = keras.Sequential([layers.Flatten(), layers.Dense(1)])
         model.compile("sgd", "mae")
         for size, changes in [(16, [("images.batch()", 16, 8)]), (8, [])]:
-            with attempt(batch(16, 8)) as heard:
+            with attempt(batch(16, 8), lower_batch=True) as heard:
                 images = keras.utils.image_dataset_from_directory("images", batch_size=size, image_size=(4, 4))
                 model.fit(images, verbose=0)
             assert (heard.changes, heard.readings["STEPS"], images.class_names) == (changes, 2, ["0", "1"])
@@ -309,7 +433,7 @@ def test_a_steps_memory_is_told_from_shapes_before_the_optimizer_has_its_state(n
         dense = lambda width: layers.Dense(width, use_bias=False)
         def told(model, optimizer):
             model.compile(optimizer, "mse")
-            with attempt(batch(64, 16)) as seen:
+            with attempt(batch(64, 16), lower_batch=True) as seen:
                 model.fit(x, y, batch_size=64, verbose=0)
             (step,) = [each.step for each in seen.events(events.Measured)]
             each = step.plain and step.plain.peaks[0].each // 4

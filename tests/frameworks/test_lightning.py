@@ -75,7 +75,7 @@ def test_a_smaller_batch_keeps_the_effective_one(kernel, package):
         model, trainer = Net(width=4_000_000), make_trainer(max_epochs=1, limit_train_batches=1)
         trainer.fit(model, loader)
     """
-    kernel.guard(cell, "--ram-limit 350MB --start fork")
+    kernel.guard(cell, "--ram-limit 350MB --start fork --lower-batch")
     run = kernel.last_run()
     assert (kernel.causes()[0], run["fidelity"]) == ("host_oom", "equivalent"), run["report"]
     size, steps = kernel.value("loader.batch_size, trainer.accumulate_grad_batches")
@@ -86,6 +86,32 @@ def test_a_smaller_batch_keeps_the_effective_one(kernel, package):
         "limit_train_batches": (1, steps),
     }
     assert kernel.value("gap(model, expected)") < 1e-6
+
+
+@pytest.mark.parametrize(
+    ("loader", "options"),
+    [("23", ""), ("24", "accumulate_grad_batches=2"), ("24, drop_last=True", ""), ("12", "limit_train_batches=0.6")],
+    ids=["no near divisor", "a short last batch", "drop_last", "a share of the batches"],
+)
+def test_accumulation_takes_the_steps_as_written_and_leaves_no_trace(kernel, loader, options):
+    kernel.ok(f"{IMPORT}\nimport lightning as L" + SETUP)
+    kernel.ok(f"""
+        class Scheduled(Net):
+            def configure_optimizers(self):
+                optimizer, steps = torch.optim.SGD(self.parameters(), 0.1), self.trainer.estimated_stepping_batches
+                schedule = torch.optim.lr_scheduler.CosineAnnealingLR(optimizer, steps)
+                return [optimizer], [dict(scheduler=schedule, interval="step")]
+        def fit():
+            model, trainer, loader = Scheduled(), make_trainer({options}), DataLoader(rows, {loader}, shuffle=True)
+            trainer.fit(model, loader, DataLoader(rows, 2))
+            settings = trainer.accumulate_grad_batches, trainer.limit_train_batches, len(loader)
+            return model, (trainer.global_step, model.validated, *settings)
+        expected, its_facts = fit()
+        with attempt(batch(23, 7), batch(24, 7), batch(12, 7), facts=A_TRAINER) as heard:
+            model, facts = fit()
+    """)
+    assert kernel.value("{str(each.fidelity) for each in heard.changed}") == {"equivalent"}
+    assert kernel.value("gap(model, expected)") < 1e-6 and kernel.value("facts") == kernel.value("its_facts")
 
 
 def test_a_data_module_resumes_with_a_smaller_batch_and_stays_as_written(kernel):
@@ -112,7 +138,7 @@ def test_manual_optimization_cannot_keep_its_batch(kernel):
         model.automatic_optimization = False
         trainer.fit(model, DataLoader(rows, batch_size=16))
     """
-    kernel.guard(cell, "--start fork")
+    kernel.guard(cell, "--start fork --lower-batch")
     run = kernel.last_run()
     assert (run["fidelity"], set(changes(run))) == ("changed", {"batch_size"})
     assert "manual optimization" in run["report"]

@@ -64,7 +64,9 @@ def test_only_the_failed_phase_is_lowered_and_len_is_right_at_once():
         ("32", "batches = iter(test_loader)\nfor _ in range(len(test_loader)): next(batches)", "equivalent"),
         ("32", "next(iter(test_loader))", "changed"),
         ("32", "batches = iter(test_loader)\nnext(batches)", "changed"),
-        ("32, drop_last=True", "list(test_loader)", "changed"),
+        ("32, drop_last=True", "list(test_loader)", "equivalent"),
+        ("30, shuffle=True, drop_last=True", "list(test_loader)", "equivalent"),
+        ("32, shuffle=True, drop_last=True", "list(test_loader)", "equivalent"),
         ("30, drop_last=True", "list(test_loader)", "equivalent"),
     ],
 )
@@ -73,6 +75,14 @@ def test_a_smaller_evaluation_batch_is_equivalent_only_over_the_same_samples(opt
         kept = run(f"test_loader = DataLoader(ds, {options})\n{reading}")
     assert kept["test_loader"].batch_size == 10 and seen.changed[-1].fidelity == fidelity
     assert "a sum over batches" in seen.notes[0]
+
+
+@pytest.mark.parametrize("name", ["test_loader", "loader"])
+@pytest.mark.parametrize(("written", "rows"), [(32, 64), (28, 56)])
+def test_a_prediction_with_drop_last_keeps_its_rows(name, written, rows):
+    with attempt(Ceiling("batch", ("eval", "either"), written, 10)), torch.no_grad():
+        batches = run(f"{name} = DataLoader(ds, {written}, drop_last=True)\nbatches = list({name})")["batches"]
+    assert (len(batches[0]), torch.cat(batches).tolist()) == (10, SAMPLES[:rows])
 
 
 @pytest.mark.parametrize("workers", [2, 0], ids=["at the sink", "none already"])

@@ -58,8 +58,8 @@ def test_a_batch_that_may_not_fall_is_told_of_splitting(notebook):
 
 def test_a_size_that_was_left_lowered_is_not_passed_off_as_the_users(notebook):
     notebook.ok("loader = DataLoader(data, 256)")
-    reply = notebook.guard("train(model, optimizer, loader)", "--ram-limit 900MB")
-    assert "Add --keep-batch to keep 256. Before that, rerun the cell that sets loader.batch_size." in reply.text
+    reply = notebook.guard("train(model, optimizer, loader)", "--ram-limit 900MB --lower-batch")
+    assert "the batch is kept where it can be. Before that, rerun the cell that sets loader.batch_size." in reply.text
     reminder = f"loader.batch_size is still {notebook.value('loader.batch_size')}"
     assert reminder in notebook.guard("train(model, optimizer, loader, 0)", "--keep-batch").text
     assert reminder not in notebook.guard("len(data)").text

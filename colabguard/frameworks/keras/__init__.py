@@ -20,6 +20,10 @@ def instrument(probe: Probe) -> None:
         libraries.load("keras.calls").instrument(probe)
 
 
+def rebatch(obj: object, old: int, new: int) -> bool | None:
+    return libraries.load("keras.sizes").rebatch(obj, old, new)
+
+
 def adapt(adapters: Any) -> None:
     libraries.load("keras.state").adapt(adapters)
     libraries.load("keras.settings").adapt(adapters)

@@ -13,7 +13,8 @@ from typing import Any
 import keras
 from keras.src.optimizers.base_optimizer import BaseOptimizer
 
-from colabguard.frameworks.keras import memory, sizes
+from colabguard.frameworks.keras import memory
+from colabguard.frameworks.keras.fitting import Fitter, Request
 from colabguard.frameworks.keras.resuming import Resume
 from colabguard.probe import Gauge, Probe
 from colabguard.records import Knob, events
@@ -27,29 +28,33 @@ class Call:
     model: Any
     arguments: dict[str, Any]
     training: tuple[Knob, ...] = ()
-    validation: tuple[Knob, ...] = ()
     callbacks: Any = None
     resume: Resume | None = None
     counts_epochs: bool = False
+    again: bool = False  # it starts over with a lower batch, and its callbacks have begun the first epoch already
     undo: contextlib.ExitStack = field(default_factory=contextlib.ExitStack)
 
 
 def instrument(probe: Probe) -> None:
-    hooks = Hooks(probe)
+    fitter = Fitter(probe)
+    hooks, callbacks = Hooks(probe, fitter), keras.callbacks.CallbackList
     for name in ("fit", "evaluate", "predict"):
         owner = next(base for base in keras.Model.__mro__ if name in vars(base))
         signature = inspect.signature(getattr(owner, name))
         probe.wrap(owner, name, functools.partial(hooks.call, name, signature))
     for name in ("train_begin", "epoch_begin", "train_batch_end", "epoch_end"):
-        probe.wrap(keras.callbacks.CallbackList, f"on_{name}", getattr(hooks, name))
+        probe.wrap(callbacks, f"on_{name}", getattr(hooks, name))
     for name in ("test_batch_end", "predict_batch_end"):
-        probe.wrap(keras.callbacks.CallbackList, f"on_{name}", hooks.other_batch_end)
+        probe.wrap(callbacks, f"on_{name}", hooks.other_batch_end)
+    for name in ("train", "test", "predict") if probe.plan.ceilings else ():
+        probe.wrap(callbacks, f"on_{name}_batch_begin", fitter.step_begins)
+        probe.wrap(callbacks, f"on_{name}_batch_end", fitter.step_ends)
     probe.wrap(BaseOptimizer, "apply", hooks.apply)
 
 
 class Hooks:
-    def __init__(self, probe: Probe) -> None:
-        self._probe = probe
+    def __init__(self, probe: Probe, fitter: Fitter) -> None:
+        self._probe, self._fitter = probe, fitter
         self._fits: list[Call] = []
         self._stepping = False
         self._measured: tuple[int, int] | None = None
@@ -63,19 +68,14 @@ class Hooks:
             return original(*args, **kwargs)
         if name == "fit":
             return self._fit(original, bound)
-        knobs: tuple[Knob, ...] = ()
-        if kwargs.get("_use_cached_eval_dataset") and self._fits:
-            knobs = self._fits[-1].validation
-        else:
-            with self._probe.careful(f"handle the sizes of {name}()"):
-                knobs = self._fit_sizes(name, bound.arguments, "x", "batch_size", "steps")
         active = self._probe.gauges[Gauge.ACTIVE]
-        self._use(knobs)
-        result = original(*bound.args, **bound.kwargs)
+        result = self._fitter.run(self._fitter.read(name, bound), original)
         self._probe.gauges[Gauge.ACTIVE] = active  # not after a failure, which is laid at these knobs' door
         return result
 
     def train_begin(self, original: Callable[..., None], callbacks: Any, *args: Any, **kwargs: Any) -> None:
+        if (call := self._running(callbacks)) and call.again:
+            return
         call = self._fits[-1] if self._fits and self._fits[-1].callbacks is None else None
         if call is None:
             original(callbacks, *args, **kwargs)
@@ -94,8 +94,11 @@ class Hooks:
 
     def epoch_begin(self, original: Callable[..., None], callbacks: Any, epoch: int, *args: Any, **kwargs: Any) -> None:
         gauges = self._probe.gauges
-        gauges[Gauge.PASSES] += 1
         gauges[Gauge.POSITION], gauges[Gauge.LENGTH] = 0, (callbacks.params or {}).get("steps") or 0
+        if (call := self._running(callbacks)) and call.again:
+            call.again = False
+            return
+        gauges[Gauge.PASSES] += 1
         self._count_epochs(callbacks, epoch)
         original(callbacks, epoch, *args, **kwargs)
 
@@ -136,50 +139,18 @@ class Hooks:
         return result
 
     def _fit(self, original: Callable[..., Any], bound: inspect.BoundArguments) -> Any:
-        arguments = bound.arguments
-        call = Call(arguments["self"], dict(arguments))
-        with self._probe.careful("handle the sizes of fit()"):
-            call.training = self._fit_sizes("fit", arguments, "x", "batch_size", "steps_per_epoch")
-            call.validation = self._fit_validation(arguments)
-        self._use(call.training)
+        call = Call(bound.arguments["self"], dict(bound.arguments))
+        request = self._fitter.read("fit", bound)
+        call.training = request.feed.knobs
         self._fits.append(call)
         try:
             with call.undo:
-                result = original(*bound.args, **bound.kwargs)
+                result = self._fitter.run(request, original, functools.partial(_start_over, call))
         finally:
             self._fits.remove(call)
         if call.resume:
             call.resume.call.finish()
         return result
-
-    def _fit_validation(self, arguments: dict[str, Any]) -> tuple[Knob, ...]:
-        data = arguments.get("validation_data")
-        if data is None and not arguments.get("validation_split"):
-            return ()
-        packed = data is None or isinstance(data, tuple | list)
-        size = arguments.get("validation_batch_size") or arguments.get("batch_size")
-        own = {"data": arguments.get("x") if data is None else data[0] if packed else data}
-        own |= {"validation_batch_size": size, "validation_steps": arguments.get("validation_steps")}
-        knobs = self._fit_sizes("fit", own, "data", "validation_batch_size", "validation_steps")
-        if own["validation_batch_size"] != size:
-            arguments["validation_batch_size"] = own["validation_batch_size"]
-        arguments["validation_steps"] = own["validation_steps"]
-        if not packed:
-            arguments["validation_data"] = own["data"]
-        return knobs
-
-    def _fit_sizes(self, method: str, arguments: dict[str, Any], data: str, size: str, steps: str) -> tuple[Knob, ...]:
-        """Lower, in `arguments`, what those three names lead to."""
-        trains = method == "fit" and size == "batch_size"
-        name, probe = f"{method}({size}=)", self._probe
-        feed = sizes.fit_feed(arguments.get(data), name, arguments.get(size), "train" if trains else "eval", probe)
-        if data in arguments:
-            arguments[data] = feed.data
-        if feed.argument:
-            arguments[size] = feed.argument
-        if steps in arguments:
-            arguments[steps] = sizes.fit_steps(feed, f"{method}({steps}=)", arguments[steps], probe)
-        return feed.knobs
 
     def _measure(self, call: Call) -> None:
         batch = next((self._probe.plan.limit(each) for each in call.training if each.kind == "batch"), 0)
@@ -188,10 +159,6 @@ class Hooks:
             with contextlib.suppress(*faults.OF_VALUES):  # without it the report only lacks a line
                 step = memory.step(call.model, batch, in_kernel=os.getpid() == self._probe.plan.supervisor)
                 self._probe.tell(events.Measured(step))
-
-    def _use(self, knobs: tuple[Knob, ...]) -> None:
-        if knobs:  # else a PyTorch loader may speak for itself
-            self._probe.using(knobs)
 
     def _running(self, callbacks: Any) -> Call | None:
         return self._fits[-1] if self._fits and self._fits[-1].callbacks is callbacks else None
@@ -203,6 +170,14 @@ class Hooks:
         if (call := self._running(callbacks)) and call.counts_epochs:
             self._probe.gauges[Gauge.LOOP_DONE] = done
             self._probe.gauges[Gauge.LOOP_LENGTH] = (callbacks.params or {}).get("epochs") or 0
+
+
+def _start_over(call: Call, request: Request) -> None:
+    """Keep the callbacks as they are, with all that a checkpoint has given them."""
+    arguments, call.again = request.bound.arguments, True
+    steps = arguments.get("steps_per_epoch") or request.feed.length
+    call.callbacks.set_params({**call.callbacks.params, "steps": steps})
+    arguments["callbacks"] = call.callbacks
 
 
 def _is_eager() -> bool:

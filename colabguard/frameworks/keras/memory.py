@@ -19,8 +19,7 @@ _IN_FLIGHT = 2  # gradients of the largest output: the one that a layer is given
 
 def step(model: Any, batch: int, in_kernel: bool) -> Step:
     """The RAM that the kernel holds already is no part of what a cell in it needs."""
-    place = str(getattr(model.weights[0].value, "device", "")).lower()
-    on_card = "gpu" in place or "cuda" in place
+    on_card = is_on_card(model.weights[0].value)
     optimizer, gradients, held = model.optimizer, _bytes(model.trainable_weights), in_kernel and not on_card
     state = None
     with contextlib.suppress(*faults.OF_VALUES):  # the user's own kind, which cannot be copied
@@ -41,6 +40,11 @@ def step(model: Any, batch: int, in_kernel: bool) -> Step:
         plain=_passes(graph) if inputs else None,
         from_shapes=True,
     )
+
+
+def is_on_card(tensor: Any) -> bool:
+    place = str(getattr(tensor, "device", "")).lower()
+    return "gpu" in place or "cuda" in place
 
 
 def _share(optimizer: Any) -> float:

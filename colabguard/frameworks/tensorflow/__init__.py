@@ -23,6 +23,10 @@ def fit_object(obj: object, name: str, probe: Probe) -> bool:
     return libraries.load("tensorflow.sizes").fit_object(obj, name, probe)
 
 
+def rebatch(obj: object, old: int, new: int) -> bool | None:
+    return libraries.load("tensorflow.sizes").rebatch(obj, old, new)
+
+
 def adapt(adapters: Any) -> None:
     for name in ("context", "state", "pipelines"):
         libraries.load(f"tensorflow.{name}").adapt(adapters)

@@ -16,7 +16,7 @@ from colabguard.frameworks.tensorflow import pipelines, stages
 from colabguard.frameworks.tensorflow.buffers import Buffers
 from colabguard.knobs import sinks
 from colabguard.probe import Gauge, Probe
-from colabguard.records import Knob, Origin, Phase
+from colabguard.records import Knob, Origin, Phase, facts
 from colabguard.system import places
 
 _WORDS = {"batch": "batch()", "workers": "map(num_parallel_calls=)", "prefetch": "prefetch()"}
@@ -79,8 +79,10 @@ def name_of(dataset: Any) -> str:
     return _names.get(dataset) or sinks.name_of(dataset, "dataset")
 
 
-def fit(dataset: Any, phase: Phase, probe: Probe, place: str | None = None) -> tuple[Any, tuple[Knob, ...]]:
-    """The pipeline to use, and its knobs as written."""
+def fit(
+    dataset: Any, phase: Phase, probe: Probe, place: str | None = None, keeps_batch: bool = False
+) -> tuple[Any, tuple[Knob, ...]]:
+    """The pipeline to use, and its knobs as written. With `keeps_batch`, the caller sees to that one."""
     name, place = name_of(dataset), sinks.here() if place is None else place
     # What suits evaluation must not shrink the batches of a later training on the same pipeline.
     in_place = phase != "eval" or sinks.phase_named(name) == "eval"
@@ -89,6 +91,10 @@ def fit(dataset: Any, phase: Phase, probe: Probe, place: str | None = None) -> t
         for kind, value in stages.sizes(dataset).items():
             knob, new = sinks.arrive(Knob(kind, phase, value, f"{name}.{_WORDS[kind]}", place, Origin.SINK), probe)
             knobs.append(knob)
+            if kind == "batch" and (keeps_batch or probe.plan.leaves_to_trainer(knob)):
+                new = value
+            elif kind == "batch" and phase == "eval" and drops_rest(dataset):
+                probe.remember(facts.RoundsDown())
             if (new := max(new, 1)) < value:
                 if in_place:
                     pipelines.lower_in_place(dataset, (kind, value, new))
@@ -99,6 +105,20 @@ def fit(dataset: Any, phase: Phase, probe: Probe, place: str | None = None) -> t
             elif kind == "batch" and value < knob.value and _counts_new_batches(dataset):
                 probe.note(f"{name} takes or skips a number of batches, which now hold {value} samples each.")
     return dataset, tuple(knobs)
+
+
+def drops_rest(dataset: Any) -> bool:
+    return any(bool(stage._drop_remainder) for stage in stages.batches(dataset))
+
+
+def rebatch(obj: object, old: int, new: int) -> bool | None:
+    if tf.data.Dataset not in type(obj).__mro__ or stages.sizes(obj).get("batch") != old:
+        return None
+    if new < old and old % new and drops_rest(obj):  # it might leave out more samples
+        return False
+    if new != old:
+        pipelines.lower_in_place(obj, ("batch", old, new))
+    return True
 
 
 def _nearest_name(dataset: Any) -> str:

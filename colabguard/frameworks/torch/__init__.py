@@ -32,7 +32,7 @@ def instrument(probe: Probe) -> None:
 
 # The hooks that one part has under the same name. frameworks/__init__.py describes them.
 _HOOKS = {
-    "watching.loaders": ("resize",),
+    "watching.loaders": ("resize", "rebatch"),
     "moving.holders": ("card_holders",),
     "moving.devices": ("fork_hazard", "kernel_bound", "trim", "gpu_in_use", "gpu_has_failed"),
     "moving.gradients": ("frozen", "before_updates", "drop_gradients", "drop_graphs"),

@@ -1,7 +1,8 @@
-"""The Trainer adds up the losses of a step's parts whenever it gave them `num_items_in_batch` to divide by.
+"""Each part's loss counts for its share of the batch as written.
 
-Many models and most `compute_loss` methods take that count and return a plain mean. More accumulation would then
-multiply their gradients.
+The Trainer averages the losses of a step's parts, which is right only for equal parts. Where it gave them
+`num_items_in_batch` to divide by, it adds them up, though many models and most `compute_loss` methods take that count
+and return a plain mean.
 """
 
 from __future__ import annotations
@@ -22,25 +23,31 @@ _CARRYING = ("__get__", "dim", "size", "numel", "is_floating_point", "to", "deta
 
 
 class Shares:
-    """Gives each part's loss its share of the batch as written, if that loss ignores the count."""
-
     def __init__(self) -> None:
-        self.needed: bool | None = None  # None until the first part shows it
-        self.per_term = 0.0  # in the present step; 0 where the Trainer averages by itself
+        self.ignores_count: bool | None = None  # None until the first part that is given one shows it
+        self._weights: dict[int, float] = {}  # by the id of each part of the present step
         self._applied = False
 
-    def begin_step(self, batches: list[Any], parts_per_batch: float) -> None:
-        self.per_term = math.ceil(len(batches) / parts_per_batch) / max(sum(map(terms, batches)), 1)
+    def begin_step(self, trainer: Any, parts: list[Any], per_batch: int, counted: bool) -> None:
+        batches = [parts[start : start + per_batch] for start in range(0, len(parts), per_batch)]
+        averages = not (counted or getattr(trainer, "compute_loss_func", None))
+        scale, shifts = len(parts) / max(len(batches), 1) if averages else 1, _is_causal(trainer.model)
+        self._weights = {}
+        for batch in () if counted and self.ignores_count is False else batches:
+            counts = [terms(part, shifts) for part in batch]
+            counts = counts if any(counts) else [1] * len(batch)
+            self._weights |= {id(part): scale * count / sum(counts) for part, count in zip(batch, counts, strict=True)}
 
     @contextlib.contextmanager
-    def applied_to(self, trainer: Any) -> Iterator[None]:
+    def applied_to(self, trainer: Any, part: Any) -> Iterator[None]:
         """On the instance, since a subclass may override the method, and briefly, since the instance gets pickled."""
-        if self._applied:  # our hook was put on again over another library's
+        weight = self._weights.get(id(part), 1)
+        if self._applied or math.isclose(weight, 1):  # our hook may have been put on again over another library's
             yield
             return
         self._applied = True
         own, compute = vars(trainer).get("compute_loss"), trainer.compute_loss
-        trainer.compute_loss = functools.partial(self._loss, functools.partial(trampoline, compute))
+        trainer.compute_loss = functools.partial(self._loss, functools.partial(trampoline, compute), weight)
         try:
             yield
         finally:
@@ -49,15 +56,20 @@ class Shares:
             if own:
                 trainer.compute_loss = own
 
-    def _loss(self, compute: Callable[..., Any], model: Any, inputs: Any, *args: Any, **kwargs: Any) -> Any:
-        if args or kwargs.get("return_outputs") or not torch.is_tensor(kwargs.get(_COUNT)):
-            return compute(model, inputs, *args, **kwargs)
-        share = terms(inputs) * self.per_term  # first, since compute_loss may pop the labels
-        if self.needed is None:
-            _Watched.used, kwargs[_COUNT] = False, kwargs[_COUNT].as_subclass(_Watched)
-        loss = compute(model, inputs, **kwargs)
-        self.needed = not _Watched.used if self.needed is None else self.needed
-        return loss * share if self.needed else loss
+    def _loss(
+        self, compute: Callable[..., Any], weight: float, model: Any, inputs: Any, *args: Any, **more: Any
+    ) -> Any:
+        counted = more.get(_COUNT) is not None
+        if args or more.get("return_outputs") or (counted and not torch.is_tensor(more[_COUNT])):
+            return compute(model, inputs, *args, **more)
+        if watching := counted and self.ignores_count is None:
+            _Watched.used, more[_COUNT] = False, more[_COUNT].as_subclass(_Watched)
+        loss = compute(model, inputs, **more)
+        if watching:
+            self.ignores_count = not _Watched.used
+        if counted and not self.ignores_count:
+            return loss
+        return (loss if weight else loss.nan_to_num()) * weight  # the mean over no labels is NaN
 
 
 class _Watched(torch.Tensor):
@@ -76,10 +88,15 @@ class _Watched(torch.Tensor):
         return result
 
 
-def terms(batch: Any) -> int:
-    """How many terms a batch's loss is the mean of."""
+def terms(batch: Any, shifts: bool = False) -> int:
+    """How many terms a batch's loss is the mean of. `shifts` says that no token predicts the first."""
     values = dict(batch) if hasattr(batch, "keys") else {}
     labels: Any = values.get("labels")
     if torch.is_tensor(labels):
-        return int((labels != _IGNORED_LABEL).sum())
+        return int(((labels[..., 1:] if shifts else labels) != _IGNORED_LABEL).sum())
     return next((len(each) for each in values.values() if getattr(each, "ndim", 0)), 0)
+
+
+def _is_causal(model: Any) -> bool:
+    generates = hasattr(model, "can_generate") and model.can_generate()
+    return bool(generates and not model.config.is_encoder_decoder)

@@ -17,7 +17,7 @@ from typing import Any
 import torch
 
 from colabguard.frameworks import _trainers
-from colabguard.frameworks.transformers.sizes import base
+from colabguard.frameworks.transformers.sizes import base, written_size
 from colabguard.probe import Probe
 from colabguard.resume import signatures
 from colabguard.resume.aspects import Aspect
@@ -203,7 +203,9 @@ def _setup(trainer: Any) -> Any:
 def _layout(trainer: Any) -> Aspect:
     """What decides the samples of each step."""
     size, args = trainer._train_batch_size, trainer.args
-    dropped = (signatures.length(trainer.train_dataset) or 0) % size if args.dataloader_drop_last else 0
+    dropped = (
+        (signatures.length(trainer.train_dataset) or 0) % written_size(trainer) if args.dataloader_drop_last else 0
+    )
     return Aspect([size * args.gradient_accumulation_steps, dropped], list)
 
 

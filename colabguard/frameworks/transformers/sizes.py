@@ -20,6 +20,7 @@ from colabguard.resume import signatures
 from colabguard.system import places
 
 _ACCUMULATION = "gradient_accumulation_steps"
+_parts: dict[int, int] = {}  # of each batch, by the id of a Trainer that is training
 
 
 @dataclass
@@ -28,6 +29,19 @@ class _Training:
     division: Division
     accumulation: str  # its name
     shares: Shares = field(default_factory=Shares)
+
+
+class _Shorter:
+    """Stands for a loader while the Trainer counts its steps. The Trainer then asks for no more batches than that."""
+
+    def __init__(self, loader: Any, length: int) -> None:
+        self._loader, self._length = loader, length
+
+    def __len__(self) -> int:
+        return self._length
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._loader, name)
 
 
 class Sizes:
@@ -64,13 +78,25 @@ class Sizes:
         )
         if training.division.lowers:
             self._written.set(trainer.args, TRAIN, training.division.size)
-            trainer._train_batch_size = trainer.args.train_batch_size
+            self._written.set(trainer, "_train_batch_size", trainer.args.train_batch_size)
         self._probe.using((training.knob,))
         try:
             return original(trainer, *args, **kwargs)
         finally:
-            if (ended := self._training.pop(id(trainer), None)) and ended.shares.needed:
+            ended = self._training.pop(id(trainer), None)
+            _parts.pop(id(trainer), None)
+            if not self._probe.plan.lower_batch:
+                self._written.put_back(trainer.args, TRAIN, _ACCUMULATION, trl.PER_GENERATION)
+                self._written.put_back(trainer, "_train_batch_size")
+            elif ended and ended.shares.ignores_count:
                 self._mend_for_later(trainer, name, ended.division)
+
+    def evaluate(self, original: Callable[..., Any], trainer: Any, *args: Any, **kwargs: Any) -> Any:
+        try:
+            return original(trainer, *args, **kwargs)
+        finally:
+            if not self._probe.plan.lower_batch:
+                self._written.put_back(trainer.args, EVAL)
 
     def count_steps(self, original: Callable[..., Any], trainer: Any, args: Any, loader: Any, *more: Any) -> Any:
         """The first sight of the training loader, before anything is computed from its length."""
@@ -87,32 +113,33 @@ class Sizes:
             if not pytorch.resize(base(loader), wanted, training.knob) and wanted != size:
                 self._written.set(args, _ACCUMULATION, training.division.accumulation)
                 self._probe.note("The Trainer's loader fixes its batches when it is built, so they were not lowered.")
-            elif training.division.lowers:
-                self._check_last_batch(training, loader)
+            elif training.division.lowers and _drops_last(loader) and (length := signatures.length(loader)):
+                loader = _Shorter(loader, length - length % training.division.parts)  # as whole batches would be
         return original(trainer, args, loader, *more)
 
     def next_step(self, original: Callable[..., Any], trainer: Any, *args: Any, **kwargs: Any) -> Any:
-        """Where the Trainer counts no labels it averages the parts' means, which is right only for equal parts."""
         if training := self._training.get(id(trainer)):
             self._probe.using((training.knob,))
         batches, counted = result = original(trainer, *args, **kwargs)
-        if training and training.division.lowers and counted is None and len(set(map(terms, batches))) > 1:
+        if not (training and training.division.lowers):
+            return result
+        if not (_scales_itself(trainer) or (counted is None and trl.generates(trainer))):
+            training.shares.begin_step(trainer, batches, training.division.parts, counted is not None)
+        elif counted is None and len(set(map(terms, batches))) > 1:
             self._report(training, Fidelity.APPROXIMATE, "parts with fewer labels count as much as the others")
-        if training and training.division.lowers and counted is not None:
-            training.shares.begin_step(batches, training.division.steps / training.division.accumulation)
         return result
 
     def part(self, original: Callable[..., Any], trainer: Any, *args: Any, **kwargs: Any) -> Any:
-        training = self._training.get(id(trainer))
-        if not training or not training.shares.per_term or training.shares.needed is False or _scales_itself(trainer):
+        if not (training := self._training.get(id(trainer))):
             return original(trainer, *args, **kwargs)
-        with training.shares.applied_to(trainer):
+        with training.shares.applied_to(trainer, args[1] if len(args) > 1 else kwargs.get("inputs")):
             return original(trainer, *args, **kwargs)
 
     def evaluation_loader(self, original: Callable[..., Any], trainer: Any, *args: Any, **kwargs: Any) -> Any:
         name, place = _trainers.named(trainer, "trainer")
         arrived = self._written.get(trainer.args, EVAL)
         knob, size = _trainers.batch_knob(self._probe, "eval", arrived, f"{name}.args.{EVAL}", place)
+        size = _trainers.divisor(knob.value, size) if trainer.args.dataloader_drop_last else size
         if (size := trl.whole_groups(trainer, size)) < getattr(trainer.args, EVAL):
             self._written.set(trainer.args, EVAL, size)
             self._probe.changed(knob.lowered(size))
@@ -126,9 +153,11 @@ class Sizes:
         knob, ceiling = _trainers.batch_knob(self._probe, "train", batch, name, place)
         steps = self._written.get(trainer.args, _ACCUMULATION)
         division = trl.divide(trainer, knob.value, steps, ceiling, self._probe.plan)
+        division = division.allowed(trl.judge(trainer, division), self._probe)
         accumulation = name.removesuffix(TRAIN) + _ACCUMULATION if name.endswith(f".{TRAIN}") else _ACCUMULATION
         training = self._training[id(trainer)] = _Training(knob, division, accumulation)
         self._written.set(trainer.args, _ACCUMULATION, division.steps)
+        _parts[id(trainer)] = division.parts
         if division.lowers:
             division.report(self._probe, knob, training.accumulation, verdict := trl.judge(trainer, division))
             if trl.generates(trainer) and getattr(trainer.args, trl.PER_GENERATION, None):
@@ -146,7 +175,7 @@ class Sizes:
             self.hook(type(trainer), "get_eval_dataloader", self.evaluation_loader)
 
     def _mend_for_later(self, trainer: Any, name: str, division: Division) -> None:
-        """The arguments stay lowered in the notebook, where no guard will average the parts."""
+        """Under --lower-batch the arguments stay lowered in the notebook, where no guard will average the parts."""
         if getattr(trainer, "compute_loss_func", None):
             advice = "divide by it in compute_loss_func"
         else:
@@ -157,12 +186,6 @@ class Sizes:
             "This loss ignores num_items_in_batch, so the Trainer would add up the parts of a batch. The guard "
             f"averaged them. If you accumulate without the guard, {advice}."
         )
-
-    def _check_last_batch(self, training: _Training, loader: Any) -> None:
-        division, samples = training.division, signatures.length(loader.dataset) or 0
-        drops = getattr(base(loader).batch_sampler, "drop_last", False)
-        if drops and (more := samples % division.batch - samples % division.size) > 0:
-            self._report(training, Fidelity.CHANGED, f"dataloader_drop_last now keeps {more} more samples an epoch")
 
     def _report(self, training: _Training, fidelity: Fidelity, but: str) -> None:
         division = training.division
@@ -176,9 +199,15 @@ def instrument(probe: Probe, module: Any) -> Callable[..., Any]:
     # train() goes last: a release that lacks one of the others is then left wholly to the DataLoader's hooks.
     hooks: dict[str, Any] = {"set_initial_training_values": sizes.count_steps, "get_batch_samples": sizes.next_step}
     hooks |= {"get_eval_dataloader": sizes.evaluation_loader, "get_test_dataloader": sizes.evaluation_loader}
+    hooks |= {"evaluate": sizes.evaluate, "predict": sizes.evaluate}
     for name, hook in {**hooks, "training_step": sizes.part, "__init__": sizes.construct, "train": sizes.train}.items():
         sizes.hook(trainer, name, hook)
     return sizes.train
+
+
+def written_size(trainer: Any) -> int:
+    """The samples in a batch of a Trainer that is training, before we divided it."""
+    return int(trainer._train_batch_size * _parts.get(id(trainer), 1))
 
 
 def base(loader: Any) -> Any:
@@ -189,6 +218,10 @@ def base(loader: Any) -> Any:
 def batch_size(loader: Any) -> int | None:
     inner = base(loader)
     return getattr(inner, "batch_size", None) or getattr(getattr(inner, "batch_sampler", None), "batch_size", None)
+
+
+def _drops_last(loader: Any) -> bool:
+    return bool(getattr(base(loader).batch_sampler, "drop_last", False))
 
 
 def _scales_itself(trainer: Any) -> bool:

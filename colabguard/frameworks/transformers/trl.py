@@ -5,7 +5,7 @@ from __future__ import annotations
 from dataclasses import replace
 from typing import Any
 
-from colabguard.frameworks._trainers import Division
+from colabguard.frameworks._trainers import Division, divisor
 from colabguard.records import Fidelity
 from colabguard.records.plan import Plan
 
@@ -19,10 +19,10 @@ def generates(trainer: Any) -> bool:
 
 def divide(trainer: Any, batch: int, accumulation: int, ceiling: int, plan: Plan) -> Division:
     if generates(trainer):  # a group of completions must stay whole, so only a divisor will do
-        ceiling = next(size for size in range(max(min(ceiling, batch), 1), 0, -1) if batch % size == 0)
+        ceiling = divisor(batch, ceiling)
     elif _pairs_samples(trainer):
         ceiling, plan = max(ceiling, 2), replace(plan, min_batch=max(plan.min_batch, 2))
-    return Division.of(batch, accumulation, ceiling, plan)
+    return Division.of(trainer.model, batch, accumulation, ceiling, plan)
 
 
 def judge(trainer: Any, division: Division) -> tuple[Fidelity, str]:

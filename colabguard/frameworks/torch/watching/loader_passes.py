@@ -105,8 +105,7 @@ class Passes:
                 differs("the evaluation stops after a number of batches, so it read fewer samples")
 
         self.probe.note("The evaluation now has more batches, so a sum over batches, and not over samples, differs.")
-        samples = samplers.length(loader.dataset)
-        if loader.drop_last and (not samples or samples % change.old != samples % change.new):
+        if samplers.reads_other_rows(loader, change.old):
             differs("drop_last now leaves another number of samples out of the evaluation")
         self.probe.on_close(weakref.finalize(iterator, at_end))
 

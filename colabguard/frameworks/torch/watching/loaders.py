@@ -8,6 +8,7 @@ import inspect
 from collections.abc import Callable
 from typing import Any
 
+import torch
 from torch.utils import data
 from torch.utils.weak import WeakIdKeyDictionary
 
@@ -81,6 +82,8 @@ def fit(loader: Any, probe: Probe, label: Callable[[], Label]) -> Sink | None:
             _fit_batch(sampler, sink, "batch_size" if loader.batch_size else f"{holder}.batch_size", probe)
             if sink.left["batch"] < sink.written["batch"].value:
                 _follow_sampler(loader, sink.left["batch"])
+                if sink.phase == "eval" or (sink.phase == "either" and not torch.is_grad_enabled()):
+                    samplers.keep_rows(loader, sink.written["batch"].value)
         _fit_workers(loader, sink, probe)
         return sink
     return None
@@ -101,6 +104,25 @@ def resize(loader: Any, size: int, knob: Knob | None = None) -> bool:
     if knob := knob or sink.written.get("batch"):
         sink.phase, sink.written["batch"], sink.left["batch"] = knob.phase, knob, size
         _share(sampler, sink)
+        if knob.phase == "eval":
+            samplers.keep_rows(loader, knob.value)
+    return True
+
+
+def rebatch(obj: Any, old: int, new: int) -> bool | None:
+    if not issubclass(type(obj), data.DataLoader) or samplers.size(sampler := samplers.of(obj)) != old:
+        return None
+    in_order = not samplers.shuffles(sampler)
+    # Whoever reads it in order may count on its rows, and on full batches: `correct / (len(loader) * batch_size)`.
+    samples = samplers.length(obj.dataset)
+    was_full = obj.drop_last or samples % old == 0
+    if new < old and in_order and was_full and (samples - samples % old or old) % new:
+        return False
+    if not samplers.resize(sampler, new):
+        return False
+    _follow_sampler(obj, new)
+    if new > old or (new < old and in_order):
+        samplers.keep_rows(obj, max(old, new))
     return True
 
 
@@ -134,8 +156,8 @@ def _fit_batch(sampler: Any, sink: Sink, attribute: str, probe: Probe) -> None:
             sink.written["batch"], sink.left["batch"] = other.written["batch"], value
             return
     knob, new = _limit(sink, "batch", attribute, value, probe)
-    if probe.plan.of(facts.TrainerAccumulates):  # a trainer lowers its own batch, and accumulates to make up for it
-        ours = (ceiling for ceiling in probe.plan.ceilings if "train" not in ceiling.phases)
+    if probe.plan.leaves_to_trainer(knob):  # but an unlabelled loader may be no trainer's
+        ours = (ceiling for ceiling in probe.plan.ceilings if ceiling.phases == ("either",))
         new = min([value, *(ceiling.new for ceiling in ours if ceiling.covers(knob))])
     if new < value and samplers.resize(sampler, new):
         probe.changed(dataclasses.replace(knob, value=value).lowered(new))

@@ -62,6 +62,35 @@ def resize(sampler: Any, new: int) -> bool:
     return False
 
 
+def keep_rows(loader: Any, written: int) -> None:
+    """See that a loader with drop_last leaves out no sample that it has at the size as written.
+
+    One that reads in order gets exactly those samples, and any other at least as many. At that size it is as it was.
+    """
+    sampler = loader.batch_sampler
+    if type(sampler) is not data.BatchSampler:
+        return
+    if loader.batch_size:  # it has made the sampler itself, from these
+        sampler.sampler, sampler.drop_last = loader.sampler, loader.drop_last
+    samples, now = length(sampler.sampler), sampler.batch_size
+    if not sampler.drop_last or now >= written:
+        return
+    if isinstance(loader.dataset, data.IterableDataset):
+        vars(loader)["drop_last"] = loader.drop_last and written % now == 0
+    elif type(sampler.sampler) is data.SequentialSampler:
+        sampler.sampler, sampler.drop_last = range(samples - samples % written), False
+    elif samples % now > samples % written:
+        sampler.drop_last = False
+
+
+def reads_other_rows(loader: Any, written: int) -> bool:
+    """Does drop_last leave another number of samples out than at that size?"""
+    sampler, samples = loader.batch_sampler, length(loader.dataset)
+    if not loader.drop_last or type(sampler.sampler) is range:
+        return False
+    return not samples or samples % written != (samples % sampler.batch_size if sampler.drop_last else 0)
+
+
 def _is_list_of_batches(value: Any, batch: int) -> bool:
     if not isinstance(value, (list, tuple)) or not value or isinstance(value[0], (str, tuple, dict)):
         return False
