@@ -91,6 +91,7 @@ def change_rows(run: RunRecord) -> list[Row]:
     rows = [("Changed", _changed(change)) for change in run.changes]
     if rows and (run.status != Status.FAILED or run.attempts[-1].steps):
         rows.append(("Result", _result(run)))
+        rows += [("Differs", _differences(run, batch)) for batch in _lowered_batches(run)[:1]]
     return list(dict.fromkeys(rows))
 
 
@@ -148,15 +149,38 @@ def _attempt_rows(run: RunRecord, attempt: Attempt) -> list[Row]:
 def _result(run: RunRecord) -> str:
     worst = [change for change in run.changes if change.fidelity == run.fidelity]
     reasons = "; ".join(dict.fromkeys(change.reason.rstrip(".") for change in worst if change.reason))
-    text = f"{run.fidelity}: {reasons}." if reasons else f"{run.fidelity}."
-    batches = [change for change in worst if change.kind == "batch"]
-    trained = {knob.value for knob in run.attempts[-1].knobs if knob.kind == "split"}
-    was_split = any(change.kind == "split" for change in run.changes)
-    if run.fidelity == Fidelity.CHANGED and batches and trained and not was_split:
-        kept = max(batches, key=lambda change: (change.new in trained, change.old))
-        text += f" Add --keep-batch to keep {kept.old}."
-        if kept in run.left_lowered:
-            text += f" Before that, rerun the cell that sets {kept.name}."
+    return f"{run.fidelity}: {reasons}." if reasons else f"{run.fidelity}."
+
+
+def _lowered_batches(run: RunRecord) -> list[Change]:
+    """The training batches that nothing makes up for, the one in use first. A failed run has none."""
+    last = run.attempts[-1]
+    evaluating = {knob.name for knob in last.knobs if knob.phase == "eval"}
+    accumulated = {change.reason for change in run.changes if change.kind is None}
+    batches = (each for each in run.changes if each.kind == "batch" and each.fidelity == Fidelity.CHANGED)
+    lowered = [each for each in batches if each.name not in evaluating and each.reason not in accumulated]
+    return [] if run.status == Status.FAILED else sorted(lowered, key=lambda each: each.new != last.size("batch"))
+
+
+def _differences(run: RunRecord, batch: Change) -> str:
+    """What a lower batch does to this loop. Which of its counts stayed shows beside the attempt that ran as written."""
+    first, last = run.attempts[0], run.attempts[-1]
+    before, now = None if first.changes else first.progress.steps, last.progress.steps
+    steps = f"{last.steps:,} step{'s' * (last.steps != 1)}" if last.steps and not last.resumed else ""
+    share, times = f"{batch.new / batch.old:.0%} of the samples", f"{batch.old / batch.new:.1f} times as many"
+    finished = bool(before and now and run.status == Status.SUCCEEDED and last.progress.step == now)
+    if finished and before and now and now > before:
+        text = f"A pass sees about the same samples, in {now:,} batches and not {before:,}"
+        text += f", and the loop took {steps}." if steps else ", and so more steps."
+    elif finished and now == before == last.steps:
+        text = f"The loop took the same {steps or 'steps'}, so it saw only {share}."
+    else:
+        text = f"The loop took {steps}. " * bool(steps)
+        text += f"If it goes through its data, it takes {times} steps. If it counts steps, it sees {share}."
+    text += f" The learning rate was set for a batch of {batch.old}."
+    if run.options.lower_batch:
+        text += " Without --lower-batch the batch is kept where it can be."
+        text += f" Before that, rerun the cell that sets {batch.name}." * (batch in run.left_lowered)
     return text
 
 

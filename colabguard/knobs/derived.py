@@ -14,7 +14,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from colabguard.knobs.source import parse
-from colabguard.knobs.values import names_in
+from colabguard.knobs.values import labels, names_in
 from colabguard.probe import Probe
 from colabguard.records import Change, Fidelity, Knob, Origin, facts
 from colabguard.sizing.names import kind_of, phase_of
@@ -50,14 +50,14 @@ def find(history: Iterable[str], namespace: dict[str, Any], batch_name: str | No
     sizes = {name for name in latest if type(namespace.get(name)) is int and kind_of(name, batch_name) == "batch"}
     found: dict[str, Derived] = {}
     for name, value in latest.items():
-        if name in sizes or name not in namespace or _is_loader(namespace[name]):
+        if name in sizes or name not in namespace or is_loader(namespace[name]):
             continue
         measured = {each for node in ast.walk(value) if _called(node) == "len" for each in names_in(node)}
         numbers = {each for each in found if found[each].formula}
         if (
             operands_in(value) & sizes
             or names_in(value) & numbers
-            or any(_is_loader(namespace.get(n)) for n in measured)
+            or any(is_loader(namespace.get(n)) for n in measured)
         ):
             found[name] = _with_formula(name, value, namespace)
     return list(found.values())
@@ -68,6 +68,9 @@ def follow(derived: list[Derived], used: Collection[str], namespace: dict[str, A
     objects = [each.name for each in derived if each.name in used and not each.formula]
     if objects:
         probe.remember(facts.BuiltFromSize())
+    for each in (each for each in derived if each.formula and phase_of(each.name) == "eval"):
+        for fact in _roundings(ast.parse(each.formula or ""), True, probe.plan.batch_name):
+            probe.remember(fact)
     lowered = any(change.kind == "batch" and change.fidelity == Fidelity.CHANGED for change in probe.changes)
     if not probe.changes or probe.plan.of(facts.TrainerAccumulates):
         return
@@ -85,8 +88,19 @@ def follow(derived: list[Derived], used: Collection[str], namespace: dict[str, A
                 probe.changed(Change(each.name, "", old, new, Fidelity.EQUIVALENT))
 
 
+def again(number: Derived, moved: Collection[str], namespace: dict[str, Any]) -> Any:
+    """What its formula gives with those variables as they are now, or None."""
+    with contextlib.suppress(*faults.OF_VALUES):
+        now = {name: _stand_in(namespace[name]) for name in number.operands if name in moved}
+        return _compute(number.formula or "", number.operands | now)
+    return None
+
+
 def report_arithmetic(trees: Iterable[ast.AST], probe: Probe) -> None:
     """Report the sizes that code computes with. Each must stay equal to that of every loader that was given it."""
+    trees = list(trees)
+    for fact in {fact for tree in trees for fact in _roundings(tree, False, probe.plan.batch_name)}:
+        probe.remember(fact)
     for word in sorted({word for tree in trees for word in operands_in(tree)}):
         if kind_of(word, probe.plan.batch_name) == "batch" and not phase_of(word):
             probe.remember(facts.ComputesWith(word))
@@ -110,6 +124,23 @@ def operands_in(tree: ast.AST) -> set[str]:
     return found
 
 
+def _roundings(node: ast.AST, evaluates: bool, batch_name: str | None) -> Iterator[facts.RoundsDown]:
+    """Where an evaluation, or a dataset that may serve one, leaves out the samples that do not fill a batch."""
+    if isinstance(node, ast.FunctionDef):
+        evaluates = node.name == "__len__" or phase_of(node.name) == "eval"
+    elif isinstance(node, ast.stmt):
+        own = (child for child in ast.iter_child_nodes(node) if not isinstance(child, ast.stmt))
+        words = (word for child in own for each in ast.walk(child) for word in labels(each)[-1:])
+        evaluates = evaluates or any(phase_of(word) == "eval" for word in words)
+    match node if evaluates else None:
+        case ast.BinOp(_, ast.FloorDiv(), size) if any(kind_of(each, batch_name) == "batch" for each in labels(size)):
+            yield facts.RoundsDown()
+        case ast.keyword("drop_last" | "drop_remainder" as name, ast.Constant(True)):
+            yield facts.RoundsDown(in_loader=name == "drop_last")
+    for child in ast.iter_child_nodes(node):
+        yield from _roundings(child, evaluates, batch_name)
+
+
 @functools.lru_cache(maxsize=1024)
 def _assignments(source: str) -> list[tuple[str, ast.expr]]:
     def pairs(target: ast.expr, value: ast.expr) -> Iterator[tuple[str, ast.expr]]:
@@ -124,7 +155,7 @@ def _assignments(source: str) -> list[tuple[str, ast.expr]]:
     return [pair for each in statements for pair in pairs(each.targets[0], each.value)]
 
 
-def _is_loader(value: Any) -> bool:
+def is_loader(value: Any) -> bool:
     return hasattr(type(value), "__iter__") and any("Loader" in base.__name__ for base in type(value).__mro__)
 
 

@@ -55,7 +55,7 @@ def _search(queue: deque[tuple[Any, str, tuple[str, ...]]], probe: Probe) -> Non
             if places.is_users(obj.__code__.co_filename) or "__wrapped__" in vars(obj):
                 fit_function(obj, probe)
             continue
-        for key, label, value, put in _parts(obj, name):
+        for key, label, value, put in parts(obj, name):
             if (size := _fitted(value, label, (*path, key), "", probe)) is not None and put:
                 put(key, size)
             elif len(path) < DEPTH:
@@ -64,7 +64,7 @@ def _search(queue: deque[tuple[Any, str, tuple[str, ...]]], probe: Probe) -> Non
             queue.append((type(obj), type(obj).__name__, (type(obj).__name__,)))
 
 
-def _parts(obj: Any, name: str) -> Iterator[tuple[str, str, Any, Any]]:
+def parts(obj: Any, name: str) -> Iterator[tuple[str, str, Any, Any]]:
     """What an object holds: each key, its name in the user's words, its value, and how to set it."""
     cls = type(obj)
     if issubclass(cls, types.ModuleType):

@@ -94,7 +94,7 @@ class CellLauncher:
         error, diagnosis = self._way.settle(run), run.attempts[-1].diagnosis
         run.note(*derived.mislabelled(self._notebook.cell.parse(), run.changes))
         run.note(*self._card_holders(run))
-        lowered.keep(run)
+        lowered.keep(run, self._notebook.cell, self._notebook.home.shell)
         if diagnosis is None:
             self._checkpoints.clear()
         elif diagnosis.cause == Cause.INTERRUPTED:

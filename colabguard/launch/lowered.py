@@ -1,31 +1,66 @@
-"""Batch sizes that earlier runs left lowered in the notebook, where a later cell would take them for the user's own."""
+"""Batch sizes that a run lowered in the notebook: the rest must agree, and a later cell is reminded of them."""
 
 from __future__ import annotations
 
+import ast
 import contextlib
-import re
 from collections.abc import Collection, Iterator
 from typing import Any
 
+from colabguard.child.cell import Cell
+from colabguard.knobs import derived, families, source
+from colabguard.knobs.agreement import Agreement, variable_of
 from colabguard.records.replacements import Replacements
 from colabguard.records.run import RunRecord
-from colabguard.system import faults
+from colabguard.system import faults, interrupts
 
 _sizes = Replacements()  # by name
 
 
-def keep(run: RunRecord) -> None:
+def keep(run: RunRecord, cell: Cell, shell: Any) -> None:
+    """Call it once the cell's results are in the notebook."""
     for change in run.left_lowered:
         _sizes.note(change.name, change.old, change.new)
+    if any(change.kind == "batch" for change in run.changes):
+        with interrupts.deferred(), faults.tolerated("making the notebook's sizes agree"):
+            _agree(run, cell, shell)
 
 
 def reminders(variables: Collection[str], namespace: dict[str, Any]) -> Iterator[str]:
     """For those that these variables still hold."""
     for name, left in _sizes.left.items():
-        if (variable := re.split(r"[.\[]", name)[0]) in variables:
+        if (variable := variable_of(name)) in variables:
             with contextlib.suppress(*faults.OF_VALUES):  # the variable may hold anything by now
                 if eval(name, {variable: namespace[variable]}) == left:
                     yield (
                         f"{name} is still {left}, to which an earlier run lowered it."
                         f" For {_sizes.written[name]}, run the cell that sets it again."
                     )
+
+
+def _agree(run: RunRecord, cell: Cell, shell: Any) -> None:
+    namespace, name, attempt, written = shell.user_ns, run.options.batch, run.attempts[-1], set(cell.reach.writes)
+    history = getattr(shell.history_manager, "input_hist_parsed", [])
+    sources = [*(_without_magic(each, shell) for each in history), cell.source]
+    # A formula is known to hold for the values that the cell began with, or for those with which it was computed.
+    found = [each for each in cell.derived if each.name not in written]
+    known = {each.name for each in found}
+    found += [each for each in derived.find(sources, namespace, name) if each.name not in known]
+    changed = {variable_of(change.name) for change in run.changes}
+    agreement = Agreement(namespace, {each.name: each for each in found if each.formula}, written, changed, name)
+    phases = {knob.name: knob.phase for knob in attempt.knobs}
+    for change in (each for each in run.changes if each.kind == "batch"):
+        trained = phases.get(change.name) == "train" or (phases.get(change.name) != "eval" and attempt.steps > 0)
+        for family in families.find(sources, namespace, name):
+            if note := agreement.reach(family, change, trained):
+                run.note(note)
+                _sizes.note(family.size, change.old, change.new)
+
+
+def _without_magic(text: str, shell: Any) -> str:
+    """The body of a cell that ran under `%%guard` or `%%time`."""
+    tree = source.parse(text) if "run_cell_magic" in text else None
+    match tree.body if tree else None:
+        case [ast.Expr(ast.Call(ast.Attribute(_, "run_cell_magic"), [_, _, ast.Constant(str(body))]))]:
+            return _without_magic(shell.transform_cell(body), shell)
+    return text

@@ -1,13 +1,12 @@
 import dataclasses
 
+import pytest
 from dashboard.simulated import CELL, LOWERED, advance, begin, fail, new_run, rescued
 from made_up import alter
 
 from colabguard.dashboard.report import diagnosis_text, report
-from colabguard.records import Cause, Change, Diagnosis, Fidelity, Frame, Knob, Origin, Stack
-from colabguard.records.run import Status
-
-SPLIT = Knob("split", "train", 256, "model.forward", "", Origin.SINK)
+from colabguard.records import Cause, Change, Diagnosis, Fidelity, Frame, Stack
+from colabguard.records.run import Progress, Status
 
 
 def failed(**details):
@@ -31,6 +30,8 @@ def test_a_rescue_in_full():
         "Resumed   Attempt 2 went on from line 5, after 4 iterations.",
         "Changed   loader.batch_size  256 -> 96",
         "Result    changed: each step sees fewer samples.",
+        "Differs   If it goes through its data, it takes 2.7 times as many steps. If it counts steps, it sees 38% of"
+        " the samples. The learning rate was set for a batch of 256.",
         "Note      num_workers=6 on 2 CPUs slows loading. Try 2.",
         "Edit      To make the fix permanent, set loader.batch_size to 96.",
     ]
@@ -45,14 +46,19 @@ def test_an_uneventful_run_is_one_line():
     assert report(run) == "Finished in 3.0 s, on Colab CPU (2 CPUs, 12.0 GB RAM)."
 
 
-def test_keep_batch_is_offered_only_where_a_model_could_be_split():
+@pytest.mark.parametrize(
+    ("before", "now", "expected"),
+    [
+        (4, 11, "A pass sees about the same samples, in 11 batches and not 4, and the loop took 11 steps."),
+        (11, 11, "The loop took the same 11 steps, so it saw only 38% of the samples."),
+        (None, None, "The loop took 11 steps. If it goes through its data, it takes 2.7 times as many steps."),
+    ],
+)
+def test_a_lower_batch_is_told_with_what_it_does_to_this_loop(before, now, expected):
     run = rescued()
-    assert "--keep-batch" not in report(run)
-    run.attempts[-1].knobs.append(SPLIT)
-    assert "Add --keep-batch to keep 256." in report(run)
-    run.attempts[-1].knobs[-1] = dataclasses.replace(SPLIT, value=96)
-    run.attempts[-1].changes.append(dataclasses.replace(LOWERED, name="other.batch_size", old=1024, new=600))
-    assert "Add --keep-batch to keep 256." in report(run)
+    alter(run.attempts[0], progress=Progress(step=0, steps=before))
+    alter(run.attempts[1], progress=Progress(step=now, steps=now), steps=11)
+    assert f"Differs   {expected}" in report(run) and "learning rate was set for a batch of 256" in report(run)
     alter(run.attempts[-1], changes=[Change("model.forward", "", 256, 64, Fidelity.APPROXIMATE, "BatchNorm", "split")])
     assert report(run).endswith("Result    approximate: BatchNorm.")
 
