@@ -56,7 +56,7 @@ class Fitter:
         self._traced: dict[
             tuple[int, str], tuple[int, int] | None
         ] = {}  # the batch and its parts, in each compiled step
-        self._refusals: dict[tuple[int, str], str] = {}
+        self._refusals: dict[tuple[int, str], str | None] = {}
 
     def read(self, method: str, bound: inspect.BoundArguments) -> Request:
         """Report the call's sizes, and lower all but its batch."""

@@ -76,7 +76,7 @@ def peeked(generator: Any) -> tuple[Any, Any]:
 
 def find(arguments: dict[str, Any], name: str, phase: Phase, probe: Probe, first: Any = None) -> Feed:
     """Report the sizes of a call's `x`, and lower all but the batch. `name` is that of its batch size argument."""
-    data = arguments.get("x")
+    data: Any = arguments.get("x")
     if is_pipeline(data):
         from colabguard.frameworks.tensorflow import sizes, stages
 
