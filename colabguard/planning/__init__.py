@@ -22,6 +22,7 @@ from colabguard.planning import (
     smaller_batch,
     split,
     too_large,
+    unkept,
     unused_graphs,
     workers,
 )
@@ -38,6 +39,7 @@ PROPOSERS = (
     unused_graphs.propose,
     evaluation_outputs.propose,
     same_again.propose,
+    unkept.propose,
     larger_batch.propose,
     jobs.propose,
     buffers.propose,
