@@ -24,6 +24,7 @@ class Assignment:
     inputs: Path | None = None
     shell: ShellRecipe | None = None
     settings: settings.Values = field(default_factory=dict)
+    hashing: int | None = None  # the kernel's sample, if the cell could tell a process that hashes otherwise
     uncounted: Preload | None = None  # under --ram-limit, which is not meant for copies of what the kernel has
 
 

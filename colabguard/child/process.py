@@ -35,7 +35,7 @@ from colabguard.state import changes, handles, inputs, scopes, settings
 from colabguard.state.baseline import Baseline
 from colabguard.state.inputs import Home, Inputs
 from colabguard.state.pickling import Lost
-from colabguard.system import faults, interrupts
+from colabguard.system import faults, hashing, interrupts
 from colabguard.system.threads import is_serving
 
 _MANY_OBJECTS = 5000  # noting the state of fewer takes too little RAM to measure
@@ -88,6 +88,9 @@ class _Child:
 
     def live(self, sent: Inputs | None) -> None:
         task = self._task
+        if task.hashing not in (None, hashing.sample()):
+            self._call("unfit", "it uses sets, and this system does not let another process order them alike")
+            return
         try:
             tracker, sent = self._take_inputs(sent)
         except inputs.LoadError as problem:

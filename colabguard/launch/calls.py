@@ -54,7 +54,7 @@ class Calls:
         self._heartbeat, self._channel = heartbeat, channel
         self.farewell: Farewell | None = None
         self.refusal: str | None = None  # of the checkpoint
-        self.unloaded: tuple[str, str] | None = None
+        self.unloaded: tuple[str, ...] | None = None
         self.shown: Shown | None = None
         self._uploaded = io.BytesIO()
         foreground.interruptible = False
@@ -87,6 +87,9 @@ class Calls:
 
     def unloadable(self, name: str, what: str) -> None:
         self.unloaded = name, what
+
+    def unfit(self, reason: str) -> None:
+        self.unloaded = (reason,)
 
     def publish(self, data: Any, metadata: Any, options: dict[str, Any]) -> None:
         if not options.get("update") and not hasattr(self._shell, "kernel"):

@@ -73,7 +73,7 @@ class CellLauncher:
             with self._way.launch(job) as subject:
                 yield subject
         except NeedsKernel as reason:
-            self._move_to_kernel(job.run, choice.kept_by(*reason.args))
+            self._move_to_kernel(job.run, (choice.kept_by if reason.args[1:] else choice.in_kernel)(*reason.args))
 
     def _move_to_kernel(self, run: RunRecord, notice: str) -> None:
         self._way.close()

@@ -26,4 +26,4 @@ class Notebook:
 
 
 class NeedsKernel(Exception):
-    """An input did not load in another process. The arguments are its name and what it holds."""
+    """Another process cannot run the cell. The arguments are the reason, or an input's name and what it holds."""

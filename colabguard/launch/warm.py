@@ -22,6 +22,7 @@ from colabguard.launch import template
 from colabguard.launch.spawn import Spawn, python
 from colabguard.launch.template import Reply, Request
 from colabguard.records.run import Job
+from colabguard.system import hashing
 from colabguard.system.memory import SystemMemory
 from colabguard.watch import Subject
 from colabguard.watch.meter import Meter
@@ -117,10 +118,12 @@ class _Template:
         with theirs:
             theirs.set_inheritable(True)
             argv = python("colabguard.launch.template", "main", str(os.getpid()), str(theirs.fileno()))
+            argv, environment = hashing.waiting(argv, theirs.fileno()), hashing.environment(os.environ)
             quiet = [(os.POSIX_SPAWN_OPEN, each, os.devnull, os.O_WRONLY, 0) for each in (1, 2)]
             # A group of its own is out of reach of the interrupts that Jupyter sends to the kernel's.
-            self.pid = os.posix_spawn(argv[0], argv, os.environ, file_actions=quiet, setpgroup=0, setsigmask=())
+            self.pid = os.posix_spawn(argv[0], argv, environment, file_actions=quiet, setpgroup=0, setsigmask=())
         self._connection, self._made_in = ours, surroundings
+        hashing.share(self.pid, ours)
         return True
 
     def _end(self) -> None:

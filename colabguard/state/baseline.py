@@ -249,6 +249,7 @@ class Baseline:
         finally:
             self._digester.clear_memo()
             self._digester.definitions.clear()
+            self._digester.sets.clear()
         return self._hasher.state.intdigest()
 
     def _spans(self) -> dict[int, Span]:

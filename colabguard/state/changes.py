@@ -13,7 +13,18 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import IO, Any
 
-from colabguard.state import adapters, archive, bulk, natives, patchers, registry, scopes, settings, stored_names
+from colabguard.state import (
+    adapters,
+    archive,
+    bulk,
+    natives,
+    patchers,
+    registry,
+    scopes,
+    set_order,
+    settings,
+    stored_names,
+)
 from colabguard.state.baseline import Baseline
 from colabguard.state.inputs import Home, Inputs
 from colabguard.state.memory import Existing, Span
@@ -99,13 +110,18 @@ def _dump(
         if pickler.problems and _matters(entry):
             lost[_label(entry, baseline.inputs)] = pickler.problems[0]
         pickler.dump(not pickler.problems or _is_wanted_in_part(entry))
+    refilled = (baseline.table[entry[1]] for entry in entries if entry[0] == "patch")
+    sets = [*pickler.sets.values(), *(each for each in refilled if issubclass(type(each), set))]
+    if layouts := set_order.layouts(sets):
+        pickler.dump(("order", None, layouts))
+        pickler.dump(True)
     pickler.dump(None)
     return spans.all
 
 
 def _matters(entry: Entry) -> bool:
     """A module's variable that cannot move keeps the value that importing gives it, and needs no word."""
-    return entry[0] != "extra" and not (entry[0] == "set" and entry[1][0] != scopes.NOTEBOOK)
+    return entry[0] not in ("extra", "order") and not (entry[0] == "set" and entry[1][0] != scopes.NOTEBOOK)
 
 
 def _is_wanted_in_part(entry: Entry) -> bool:
@@ -206,6 +222,8 @@ class Decoded:
             patchers_for(obj)[values[0]].apply(obj, values[1])
         elif kind == "contents":
             bulk.put(values[0])
+        elif kind == "order":
+            set_order.restore(values[0])
         elif kind == "rewind":
             self._inputs.bulk.rewind()
         elif kind == "attributes":

@@ -19,7 +19,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import IO, Any
 
-from colabguard.state import archive, bulk, registry, scopes, settings, texts
+from colabguard.state import archive, bulk, registry, scopes, set_order, settings, texts
 from colabguard.state.bulk import Bulk
 from colabguard.state.memory import DeviceSpan, Span
 from colabguard.state.pickling import NO_IDENTITY, Lost, Nowhere, Pickler, Spans, no_collection
@@ -139,6 +139,7 @@ def load(path: Path, home: Home) -> tuple[Inputs, dict[str, Any]]:
             raise LoadError(scopes.label(key), f"an object that fails to load ({error!r})"[:300]) from error
         keys.append(key)
     names, modules, magics, objects = reader.load()
+    set_order.restore(reader.load())
     for module in modules:
         scopes.try_import(module)
     table = [objects[position] for position in source.meta["kept"]]
@@ -154,6 +155,8 @@ class _Pickler(Pickler):
         cls = type(obj)
         if cls not in NO_IDENTITY:
             return self._refer(obj)
+        if cls is frozenset:
+            self.sets[id(obj)] = obj
         is_large = texts.is_costly(obj) if cls is str else cls is tuple and len(obj) >= bulk.LONG
         return self.refer_to_value(obj) if is_large else None
 
@@ -221,6 +224,8 @@ class _Walk:
         self._pickler.dump((self._inputs.scopes, self._starred() + self._submodules(), magics, objects))
         if self._pickler.problems:
             self._inputs.unmovable[f"%{next(iter(magics))}"] = self._pickler.problems[0]
+        sets = [each for each in objects if issubclass(type(each), set)]
+        self._pickler.dump(set_order.layouts([*sets, *self._pickler.sets.values()] if objects else ()))
         return True
 
     def finish(self) -> tuple[Inputs, list[Span], list[int]]:
@@ -228,6 +233,7 @@ class _Walk:
         objects = list(self._objects.values())[: max(self._inputs.ends.values(), default=0)]
         spans = self._spans.all
         self._pickler.clear_memo()
+        self._pickler.sets.clear()
         self._pickler.attributes = self._pickler.trial = None
         del self._pickler, self._objects, self._texts
         owners = {id(span.owner) for span in spans}

@@ -84,6 +84,7 @@ class Pickler(cloudpickle.Pickler):
         self.attributes: object = None  # the __dict__ that is pickled next as the state of such an instance
         self.problems: list[str] = []
         self.definitions: list[Any] = []  # the functions, classes and modules met, for the caller to follow
+        self.sets: dict[int, Any] = {}  # those met, by id, for the caller to send their order
         self._namespace = namespace
         self._refer = refer
         self._reducer_for = registry.adapters().reducers.lookup()
@@ -118,7 +119,10 @@ class Pickler(cloudpickle.Pickler):
             yield None  # pickle reads one item ahead
 
     def persistent_id(self, obj: Any) -> Any:
-        return None if type(obj) in NO_IDENTITY else self._refer(obj)
+        cls = type(obj)
+        if cls is set or cls is frozenset:
+            self.sets[id(obj)] = obj
+        return None if cls in NO_IDENTITY else self._refer(obj)
 
     def reducer_override(self, obj: Any) -> Any:
         cls = type(obj)

@@ -133,3 +133,12 @@ def test_background_work_outlives_the_template_and_nothing_outlives_the_kernel(n
 
     assert kernel.run("%%guard\nopen('ready', 'w'); __import__('time').sleep(100)", when={"ready": kill}).died
     wait_until(lambda: not any(map(is_alive, [background, *processes])), "every process ends")
+
+
+def test_where_tracing_is_refused_only_a_cell_with_sets_runs_in_the_kernel(new_kernel):
+    kernel = prepare(new_kernel(env={"PYTHONHASHSEED": "random"}))
+    kernel.ok("import colabguard.system.hashing as hashing\nhashing._ptrace = lambda *_: -1")
+    look(kernel)
+    kernel.guard("order = list({'cat', 'dog'})")
+    run = kernel.last_run()
+    assert run["attempts"][0]["start"] == "kernel" and "sets" in run["notes"][0]
