@@ -15,6 +15,7 @@ import pickle
 import select
 import socket
 import sys
+import tempfile
 import time
 from dataclasses import dataclass
 from typing import Any
@@ -53,7 +54,8 @@ class Reply:
 
 def send(connection: socket.socket, request: Request, descriptors: list[int]) -> None:
     """In a file, so that the kernel never waits for a template that is busy."""
-    with open(os.memfd_create("colabguard-request"), "w+b") as file:
+    in_ram = getattr(os, "memfd_create", None)  # a Python that was built for an old C library lacks it
+    with open(in_ram("colabguard-request"), "w+b") if in_ram else tempfile.TemporaryFile() as file:
         pickle.dump(request, file)
         file.seek(0)
         socket.send_fds(connection, [b"r"], [file.fileno(), *descriptors])
