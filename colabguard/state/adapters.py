@@ -49,6 +49,7 @@ class Setting:
     get: Callable[[], Any]
     put: Callable[[Any], object]
     random: bool = False
+    moves: bool = True  # False for a random state that travels with its objects, and is read only to replay a loop
 
 
 @dataclass(frozen=True)

@@ -22,7 +22,7 @@ def read(*, only_random: bool = False) -> Values:
     """The settings of every module that is imported."""
     values = {}
     for name, setting in registry.adapters().settings.items():
-        if sys.modules.get(setting.module) and (setting.random or not only_random):
+        if sys.modules.get(setting.module) and (setting.random if only_random else setting.moves):
             with faults.tolerated(f"reading the setting {name}"):  # a library's getter may not exist in this version
                 values[name] = cloudpickle.dumps(setting.get())
     if not only_random:

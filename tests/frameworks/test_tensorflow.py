@@ -97,6 +97,30 @@ def test_variables_functions_and_pipelines_move_both_ways(notebook):
     """)
 
 
+def test_a_seeded_shuffle_goes_on_to_its_next_order(notebook):
+    notebook.ok("""
+        def pipelines():
+            tf.random.set_seed(0)
+            return Data.range(20).shuffle(20).batch(4), Data.range(20).shuffle(20).flat_map(Data.from_tensors).repeat(2)
+        orders = lambda made: [np.ravel(list(each)).tolist() for each in made]
+        data, twins = pipelines(), pipelines()
+        expected, seen = [orders(twins) for _ in range(4)], [orders(data)]
+    """)
+    notebook.guard("seen.append(orders(data))\nnew = pipelines()\norders(new);")
+    cell = """
+        seen.append([[]])
+        for batch in data[0]:
+            if len(seen[-1][0]) == 8 and not os.path.exists("once"):
+                open("once", "w"); os.kill(os.getpid(), 9)
+            seen[-1][0] += batch.numpy().tolist()
+        seen[-1] += orders(data[1:])
+    """
+    notebook.guard(cell, "--checkpoint-every 0")
+    run = notebook.last_run()
+    assert run["attempts"][0]["start"] == "warm" and "2 iterations" in run["attempts"][1]["resumed"]
+    notebook.ok("assert [*seen, orders(data)] == expected and orders(new) == expected[1] != expected[0]")
+
+
 @pytest.mark.parametrize(
     ("pipeline", "reason"),
     [

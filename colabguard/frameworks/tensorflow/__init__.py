@@ -24,7 +24,7 @@ def fit_object(obj: object, name: str, probe: Probe) -> bool:
 
 
 def adapt(adapters: Any) -> None:
-    for name in ("context", "state", "pipelines"):
+    for name in ("context", "state", "pipelines", "shuffles"):
         libraries.load(f"tensorflow.{name}").adapt(adapters)
 
 

@@ -3,19 +3,21 @@
 from __future__ import annotations
 
 import hashlib
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from typing import Any
 
 import tensorflow as tf
 from tensorflow.python.data.ops import options
 
-from colabguard.frameworks.tensorflow import context, stages, state, traces
+from colabguard.frameworks.tensorflow import context, shuffles, stages, state, traces
 from colabguard.state.adapters import FROZEN, Adapters, Patcher, Unmovable
 from colabguard.state.pickling import Lost
+from colabguard.system import faults
 
 LARGEST_GRAPH = 256 * 2**20  # a graph holds its data, which is then copied several times over
 _EDITS = "_colabguard_edits"
 _DIGEST = "_colabguard_digest"
+_SHUFFLES = "_colabguard_shuffles"  # on a pipeline from a graph: stages that share the counts of the shuffles in it
 _FRESH_RESOURCES = {"CacheDatasetV2": "DummyMemoryCache", "ShuffleDatasetV3": "DummySeedGenerator"}
 _NOT_DATA = {"_batch_size", "_buffer_size", "_num_parallel_calls", "_seed", "_seed2", "_expected_cardinality"}
 
@@ -57,15 +59,37 @@ def contents(stage: Any) -> Iterator[Any]:
 
 
 def _capture(dataset: Any) -> tuple[Any, ...]:
-    return vars(dataset).get(_EDITS, ()), tuple(stages.extras(dataset).items())
+    return vars(dataset).get(_EDITS, ()), tuple(stages.extras(dataset).items()), *_drawn(dataset)
 
 
 def _patch(dataset: Any, captured: tuple[Any, ...]) -> None:
-    edits, extras = captured
+    edits, extras, *drawn = captured
     for edit in edits:
         if edit not in vars(dataset).get(_EDITS, ()):
             lower_in_place(dataset, edit)
     vars(dataset).update(extras)
+    _put_drawn(dataset, drawn)
+
+
+def _shuffles(dataset: Any) -> dict[tuple[int, int, int], Any]:
+    """Its seeded shuffles, each by its seeds and by how many before it have the same."""
+    within = (each for stage in stages.walk(dataset) for each in (stage, *vars(stage).get(_SHUFFLES, ())))
+    found: dict[tuple[int, int, int], Any] = {}
+    for stage in {id(each): each for each in within if shuffles.repeats(each)}.values():
+        seeds = int(stage._seed), int(stage._seed2)
+        found[(*seeds, sum(key[:2] == seeds for key in found))] = stage
+    return found
+
+
+def _drawn(dataset: Any) -> tuple[Any, ...]:
+    return tuple((key, count) for key, stage in _shuffles(dataset).items() if (count := shuffles.drawn(stage)))
+
+
+def _put_drawn(dataset: Any, drawn: Iterable[Any]) -> None:
+    counts = dict(drawn)
+    for key, stage in _shuffles(dataset).items():
+        with faults.tolerated("setting how far a shuffle has got"):
+            shuffles.put_drawn(stage, counts.get(key, 0))
 
 
 def _reduce(dataset: Any) -> Any:
@@ -73,7 +97,7 @@ def _reduce(dataset: Any) -> Any:
         raise Unmovable("a tf.data pipeline with shuffle(reshuffle_each_iteration=False) and no seed")
     extras = stages.extras(dataset) or None
     if (recipe := stages.recipe(dataset)) is None:
-        return _from_graph, (_graph(dataset), dataset.element_spec, context.startup()), extras
+        return _from_graph, (_graph(dataset), dataset.element_spec, context.startup(), *_drawn(dataset)), extras
     return _build, tuple(recipe), extras
 
 
@@ -100,10 +124,34 @@ def _graph(dataset: Any) -> bytes:
     return graph.SerializeToString(deterministic=True)
 
 
-def _from_graph(graph: bytes, element_spec: Any, startup: context.Startup) -> Any:
+def _from_graph(graph: bytes, element_spec: Any, startup: context.Startup, *drawn: Any) -> Any:
     context.configure(startup)
+    parsed = tf.compat.v1.GraphDef.FromString(graph)
+    digest = hashlib.sha256(b"".join(map(traces.constant, parsed.node))).hexdigest()
     with tf.device("CPU"):
+        if counters := list(_share_counts(parsed)):
+            graph = parsed.SerializeToString()
         dataset = tf.data.experimental.from_variant(tf.raw_ops.DatasetFromGraph(graph_def=graph), element_spec)
-    nodes = tf.compat.v1.GraphDef.FromString(graph).node
-    vars(dataset)[_DIGEST] = hashlib.sha256(b"".join(map(traces.constant, nodes))).hexdigest()
+    vars(dataset).update({_DIGEST: digest, _SHUFFLES: counters})
+    _put_drawn(dataset, drawn)
     return state.arrived(dataset)
+
+
+def _share_counts(graph: Any) -> Iterator[Any]:
+    """Have each seeded shuffle of the graph draw its orders from a small stage of ours, which can be asked."""
+    nodes = {node.name: node for node in graph.node}
+    for node in graph.node:
+        if node.op == "ShuffleDatasetV3" and node.attr["reshuffle_each_iteration"].b:
+            seed, seed2 = (int(tf.make_ndarray(nodes[name].attr["value"].tensor)) for name in node.input[2:4])
+            if seed or seed2:
+                arguments = {"buffer_size": 1, "seed": seed, "seed2": seed2, "reshuffle_each_iteration": True}
+                counter = stages.build("shuffle", (tf.data.Dataset.range(1),), arguments)
+                own = tf.compat.v1.GraphDef.FromString(counter._as_serialized_graph().numpy()).node
+                (handle,) = (
+                    each
+                    for each in own
+                    if each.op == "Const" and each.attr["dtype"].type == tf.resource.as_datatype_enum
+                )
+                handle.name = node.input[-1]
+                nodes[handle.name].CopyFrom(handle)
+                yield counter

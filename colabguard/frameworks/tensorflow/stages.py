@@ -10,7 +10,7 @@ from tensorflow.core.framework import dataset_options_pb2
 from tensorflow.python.data.ops import dataset_ops, from_tensor_slices_op, shuffle_op
 from tensorflow.python.data.util import structure
 
-from colabguard.frameworks.tensorflow import state
+from colabguard.frameworks.tensorflow import shuffles, state
 from colabguard.frameworks.tensorflow.traces import Trace
 from colabguard.records import Kind
 
@@ -61,6 +61,8 @@ def recipe(stage: Any) -> Recipe | None:
     arguments = {name: _argument(name, getattr(stage, f"_{name}")) for name in names}
     if method == "with_options":
         arguments["options"] = stage._options_attr._to_proto().SerializeToString()
+    elif shuffles.repeats(stage) and (drawn := shuffles.drawn(stage)):
+        arguments["drawn"] = drawn
     elif method == "zip":
         arguments["layout"] = tf.nest.map_structure(lambda _: 0, stage._datasets)
     elif method == "slices" and any(tensor.dtype == tf.variant for tensor in stage._tensors):
@@ -180,7 +182,7 @@ def _slices(tensors: tuple[Any, ...], **layout: Any) -> Any:
     return stage
 
 
-def _shuffle(source: Any, reshuffle_each_iteration: bool, **numbers: int) -> Any:
+def _shuffle(source: Any, reshuffle_each_iteration: bool, drawn: int = 0, **numbers: int) -> Any:
     """shuffle() would draw new seeds."""
     stage = object.__new__(shuffle_op._ShuffleDataset)
     tensors = {name: tf.constant(value, tf.int64) for name, value in numbers.items()}
@@ -194,6 +196,8 @@ def _shuffle(source: Any, reshuffle_each_iteration: bool, **numbers: int) -> Any
         **stage._common_args,
     )
     dataset_ops.UnaryUnchangedStructureDataset.__init__(stage, source, variant)
+    if drawn:
+        shuffles.put_drawn(stage, drawn)
     return stage
 
 
