@@ -2,10 +2,12 @@
 
 from __future__ import annotations
 
+import linecache
 import os
 import sys
 from collections.abc import Callable
 from pathlib import Path
+from types import FunctionType
 from typing import Any
 
 from colabguard.child.assignment import Assignment
@@ -18,7 +20,7 @@ from colabguard.resume.identity import CellIdentity
 from colabguard.resume.loops import CannotResume, Loops
 from colabguard.resume.replay import Place, describe
 from colabguard.resume.secret_origins import SecretOrigins
-from colabguard.state import archive, changes, scopes, settings
+from colabguard.state import archive, changes, claims, holdings, scopes, settings
 from colabguard.state.adapters import Unmovable
 from colabguard.state.baseline import Baseline
 from colabguard.system import libraries
@@ -38,6 +40,10 @@ class Saver:
         self._store.current = job.resume
         # Only a lasting checkpoint may meet another kernel. The inputs must be seen before the cell changes them.
         self._identity = CellIdentity(baseline) if job.lasting else None
+        self._users_modules = set(scopes.users_modules())
+        functions = (each for each in baseline.table if type(each) is FunctionType)
+        files = {each.__code__.co_filename for each in functions if each.__globals__ is self._namespace}
+        self._earlier_cells = ["".join(linecache.getlines(file)) for file in sorted(files)]
         self._lines: list[int] = []
         self.resumed: str | None = None
         pace = store.Pace(probe.plan.checkpoint_every, self._estimate)
@@ -61,8 +67,16 @@ class Saver:
 
     def entries(self, extras: dict[str, Any]) -> list[changes.Entry]:
         cell = self._job.cell
-        assigned = list(scopes.assigned([cell.source], self._namespace))
-        return changes.entries_of(self.baseline, self._tracker, assigned, cell.reach.imports, extras)
+        return changes.entries_of(self.baseline, self._tracker, self._assigned(), cell.reach.imports, extras)
+
+    def _assigned(self) -> list[scopes.Key]:
+        """The attributes of libraries that the cell, or the user's code behind it, may have set."""
+        holdings.refresh()
+        sent = self.baseline.inputs
+        modules = (name for name in scopes.users_modules() if name in sent.scopes or name not in self._users_modules)
+        behind = [*claims.assigned(self._earlier_cells, self._namespace), *claims.assigned_by_modules(modules)]
+        own = claims.assigned([self._job.cell.source], self._namespace)
+        return [*own, *(key for key in behind if key not in sent.withheld)]
 
     def meta(self) -> dict[str, Any]:
         process = changes.process_state(self._tracker)

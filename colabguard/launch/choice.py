@@ -14,7 +14,7 @@ from colabguard.launch.isolated import Isolated
 from colabguard.launch.kernel import InKernel
 from colabguard.launch.spawn import Spawn
 from colabguard.launch.warm import Warm
-from colabguard.state import bindings, inputs, scopes
+from colabguard.state import bindings, claims, holdings, inputs, scopes
 from colabguard.state.inputs import Home, Inputs
 from colabguard.system import libraries
 from colabguard.system.threads import fork_hazard
@@ -66,9 +66,17 @@ def kept_by(variable: str, what: str) -> str:
 def survey(cell: Cell, home: Home, path: Path | None, lasting: bool = False) -> Inputs:
     cell.reach.deletes &= home.namespace.keys()
     history = getattr(home.shell.history_manager, "input_hist_parsed", [])
-    assigned = list(scopes.assigned([*history, *_guarded_sources], home.namespace))
+    holdings.refresh()
+    assigned = list(claims.assigned([*history, *_guarded_sources, cell.source], home.namespace))
+    assigned += claims.assigned_by_modules(scopes.users_modules())
     return inputs.survey(
-        home, cell.reach, assigned, path, _own_magics(cell, home.shell) if path else {}, lasting=lasting
+        home,
+        cell.reach,
+        assigned,
+        path,
+        _own_magics(cell, home.shell) if path else {},
+        lasting=lasting,
+        held=holdings.found(),
     )
 
 
@@ -76,8 +84,7 @@ _guarded_sources: dict[str, None] = {}  # the history holds a guarded cell only 
 
 
 def remember_source(cell: Cell) -> None:
-    if scopes.ASSIGNMENT.search(cell.source):
-        _guarded_sources[cell.source] = None
+    _guarded_sources[cell.source] = None
 
 
 def _needs_kernel(cell: Cell, home: Home) -> str | None:

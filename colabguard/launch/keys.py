@@ -40,7 +40,7 @@ def of_cell(text: str, inputs: Inputs, namespace: dict[str, Any], writes: set[st
     shapes: Counter[str] = Counter()
     parts: list[Any] = []
     for key, positions in inputs.by_variable():
-        if key[1] in writes or key[0] == scopes.LOGGERS:
+        if key[1] in writes or key[0] == scopes.LOGGERS or key in inputs.held:
             continue
         if type(value := scopes.get(key, namespace)) is int:
             parts.append((key, value))

@@ -24,7 +24,7 @@ from colabguard.child import preloading, process, streams
 from colabguard.child.preloading import Preload
 from colabguard.child.spawned_shell import ShellRecipe
 from colabguard.records.units import GB
-from colabguard.state import scopes
+from colabguard.state import holdings, scopes
 from colabguard.system.memory import SystemMemory
 from colabguard.system.threads import fork_hazard
 from colabguard.watch import keeper, tree
@@ -134,6 +134,7 @@ class _Template:
             del os.environ[_NVML_CHECK]
         if len(sys.modules) != known:
             self._versions = {file: _version(file) for _, file in preloading.files()} | self._versions
+            holdings.refresh()
             gc.freeze()  # a collection in a fork would touch, and so copy, every page
         return Reply() if fork_hazard() else None
 

@@ -74,7 +74,7 @@ class CellIdentity:
         skip = {tuple(each) for each in overwritten} | self._ours
         digests = {}
         for key, positions in self._inputs.by_variable():
-            if key[0] != scopes.LOGGERS:
+            if key[0] != scopes.LOGGERS and key not in self._inputs.held:
                 parts = [self._values[key]]
                 for position in positions:
                     parts += [] if (position, -1) in skip else [self._objects[position]]

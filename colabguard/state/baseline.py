@@ -13,7 +13,7 @@ from typing import Any
 
 import xxhash
 
-from colabguard.state import patchers, registry, scopes
+from colabguard.state import holdings, patchers, registry, scopes
 from colabguard.state.adapters import ATTRIBUTES, Patcher
 from colabguard.state.digests import Digester, fingerprint_code
 from colabguard.state.inputs import Home, Inputs
@@ -55,7 +55,10 @@ class Baseline:
             for scope in inputs.scopes
             for name, value in scopes.variables(scope, home.namespace).items()
         }
-        self.variables |= {key: scopes.get(key, home.namespace) for key in inputs.ends if key[0] not in inputs.scopes}
+        # What was not sent may still be there: a fork has it, and importing the user's modules may have put it there.
+        for key in (key for key in (*inputs.ends, *holdings.found()) if key[0] not in inputs.scopes):
+            with contextlib.suppress(KeyError):
+                self.variables[key] = scopes.get(key, home.namespace)
 
     def refer(self, obj: Any) -> Any:
         """The persistent id of what the kernel has too; None for the rest."""
@@ -75,6 +78,7 @@ class Baseline:
 
     def differences(self, assigned: list[Key]) -> Iterator[tuple[Any, ...]]:
         """Every change, as (kind, where, *values). `assigned` are attributes of libraries that the cell may set."""
+        assigned = [*assigned, *holdings.found()]
         self._names |= self.home.names()
         self._replaced = {}
         self._drop_moved_regions()
@@ -154,10 +158,12 @@ class Baseline:
                 now[key] = scopes.get(key, namespace)
         private = registry.adapters().private_names
         for key, value in now.items():
-            changed = self.variables.get(key, _MISSING) is not value or self._holds_replaced((value,))
+            old = self.variables.get(key, _MISSING)
+            is_same = same(old, value) if holdings.is_table(key) else old is value
+            changed = not is_same or self._holds_replaced((value,))
             if changed and not any(pattern.match(str(key[1])) for pattern in private):
                 yield "set", key, value
-        yield from (("remove", key) for key in self.variables if key not in now)
+        yield from (("remove", key) for key in self.variables if key not in now and not holdings.is_table(key))
 
     def _patches(self) -> Iterator[tuple[Any, ...]]:
         for position, (obj, states) in enumerate(zip(self.table, self.states, strict=True)):

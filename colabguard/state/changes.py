@@ -17,6 +17,7 @@ from colabguard.state import (
     adapters,
     archive,
     bulk,
+    holdings,
     natives,
     patchers,
     registry,
@@ -121,7 +122,9 @@ def _dump(
 
 def _matters(entry: Entry) -> bool:
     """A module's variable that cannot move keeps the value that importing gives it, and needs no word."""
-    return entry[0] not in ("extra", "order") and not (entry[0] == "set" and entry[1][0] != scopes.NOTEBOOK)
+    if entry[0] == "set" and entry[1][0] != scopes.NOTEBOOK:
+        return entry[1][0] not in (scopes.LOGGERS, scopes.MAGICS) and holdings.matters(entry[1], entry[2])
+    return entry[0] not in ("extra", "order")
 
 
 def _is_wanted_in_part(entry: Entry) -> bool:
@@ -179,7 +182,7 @@ class Decoded:
         if isinstance(key, int):
             return self._inputs.table[key]
         if isinstance(key, str):
-            return self._home.objects()[key]
+            return self._home.find(key)
         if key[0] == "bulk":
             return self._inputs.bulk.at(key[1])
         _, anchor, offset, size = key

@@ -14,19 +14,19 @@ import sys
 import tempfile
 import types
 from collections import deque
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import IO, Any
 
-from colabguard.state import archive, bulk, registry, scopes, set_order, settings, texts
+from colabguard.state import archive, bulk, holdings, registry, scopes, set_order, settings, texts
 from colabguard.state.bulk import Bulk
 from colabguard.state.memory import DeviceSpan, Span
 from colabguard.state.pickling import NO_IDENTITY, Lost, Nowhere, Pickler, Spans, no_collection
 from colabguard.state.reach import Reach
 from colabguard.state.scopes import Key
 from colabguard.state.unpickling import unpickler
-from colabguard.system import libraries
+from colabguard.system import faults, libraries
 from colabguard.system.colab import KERNEL_CALLS
 
 _STAR_IMPORT = re.compile(r"\bfrom +([\w.]+) +import *\*")
@@ -51,7 +51,18 @@ class Home:
         return {"namespace": self.namespace, "shell": self.shell, **streams, **relayed}
 
     def names(self) -> dict[int, str]:
-        return {id(obj): name for name, obj in self.objects().items() if obj is not None} | self.aliases
+        return (
+            {id(obj): name for name, obj in self.objects().items() if obj is not None}
+            | self.aliases
+            | holdings.shared()
+        )
+
+    def find(self, name: str) -> Any:
+        kind, *key = name.split(" ")
+        if not key:
+            return self.objects()[name]
+        scopes.try_import(key[0].partition(":")[0])
+        return holdings.table((key[0], key[1]), kind)
 
 
 @dataclass
@@ -64,6 +75,8 @@ class Inputs:
     parkable: list[tuple[int, DeviceSpan]] = field(default_factory=list)  # by span number
     modules: set[str] = field(default_factory=set)  # that the cell imports, or that its inputs come from
     bulk: Bulk = field(default_factory=Bulk)  # containers that are left out of the table
+    held: set[Key] = field(default_factory=set)  # those of the variables sent that were found in a library
+    withheld: list[Key] = field(default_factory=list)  # assigned attributes of frameworks that the cell does not use
     as_stored: Inputs | None = None  # the same variables, where the checkpoint to go on from numbers them otherwise
 
     def by_variable(self) -> Iterator[tuple[Key, range]]:
@@ -80,11 +93,19 @@ class LoadError(Exception):
 
 @no_collection()
 def survey(
-    home: Home, reach: Reach, extra: list[Key], path: Path | None, magics: dict[str, Any], *, lasting: bool = False
+    home: Home,
+    reach: Reach,
+    extra: list[Key],
+    path: Path | None,
+    magics: dict[str, Any],
+    *,
+    lasting: bool = False,
+    held: Sequence[Key] = (),
 ) -> Inputs:
     """Find what the cell reaches and, given a path, write it there. `extra` is sent where its module is reached.
 
-    `lasting` checkpoints may meet another kernel, which knows an object only by its position in the table.
+    `held` is what libraries hold of the user's. `lasting` checkpoints may meet another kernel, which knows an
+    object only by its position in the table.
     """
     skipped: dict[Key, str] = {}
     flat = False
@@ -96,7 +117,7 @@ def survey(
         ):
             walk = _Walk(home, reach, payload, skipped, flat, text_file, in_bulk=not (path or lasting))
             try:
-                if not walk.run(extra, magics):
+                if not walk.run(extra, held, magics):
                     continue  # the stream broke off in a variable, so start again without that one
             except RecursionError:
                 if flat:
@@ -105,7 +126,8 @@ def survey(
                 continue
             inputs, spans, kept = walk.finish()
             if path and not inputs.unmovable:
-                archive.write(path, payload, spans, {"kept": kept, "ends": list(inputs.ends.values())})
+                meta = {"kept": kept, "ends": list(inputs.ends.values()), "held": list(inputs.held)}
+                archive.write(path, payload, spans, {**meta, "withheld": inputs.withheld})
             return inputs
 
 
@@ -127,14 +149,20 @@ def load(path: Path, home: Home) -> tuple[Inputs, dict[str, Any]]:
     """In a spawned process: put the variables in place. Returns the twin of the kernel's table, and the magics."""
     source = archive.Archive(path, mapped=True)
     text_at = texts.reader(texts.beside(path))
-    reader = unpickler(source, lambda key: text_at(key) if type(key) is int else home.objects()[key])
-    keys = []
+    reader = unpickler(source, lambda key: text_at(key) if type(key) is int else home.find(key))
+    keys, held = [], source.meta["held"]
     while (key := reader.load()) is not None:
         try:
             with scopes.muted():
                 value = reader.load()
             if reader.load():
-                scopes.put(key, value, home.namespace)
+                # A library may lack the object that held it. Whatever makes that again brings it along.
+                with (
+                    faults.tolerated("patching a library")
+                    if list(key) in held or _is_orphan(key)
+                    else contextlib.nullcontext()
+                ):
+                    scopes.put(key, value, home.namespace)
         except Exception as error:
             raise LoadError(scopes.label(key), f"an object that fails to load ({error!r})"[:300]) from error
         keys.append(key)
@@ -142,8 +170,16 @@ def load(path: Path, home: Home) -> tuple[Inputs, dict[str, Any]]:
     set_order.restore(reader.load())
     for module in modules:
         scopes.try_import(module)
+    holdings.refresh()
     table = [objects[position] for position in source.meta["kept"]]
-    return Inputs(table, dict(zip(keys, source.meta["ends"], strict=True)), names), magics
+    ends, withheld = dict(zip(keys, source.meta["ends"], strict=True)), list(map(tuple, source.meta["withheld"]))
+    return Inputs(table, ends, names, held=set(map(tuple, held)), withheld=withheld), magics
+
+
+def _is_orphan(key: Key) -> bool:
+    with contextlib.suppress(AttributeError):
+        return ":" in key[0] and scopes.owner(key[0]) is None
+    return True
 
 
 class _Pickler(Pickler):
@@ -187,6 +223,8 @@ class _Walk:
         own_magics = scopes.variables(scopes.MAGICS, home.namespace)
         self._needed += ((scopes.MAGICS, name) for name in own_magics if name.lstrip("%") in reach.magics)
         self._optional: deque[Key] = deque()
+        self._found: dict[Key, None] = {}  # what libraries hold of the user's
+        self._tables_met: set[tuple[str, ...]] = set()
 
     def _refer(self, obj: Any) -> Any:
         if obj is self._pickler.attributes:  # its owner is compared, which covers it
@@ -195,6 +233,7 @@ class _Walk:
         if issubclass(type(obj), Span):
             return self._spans.refer(obj)
         if name := self._names.get(id(obj)):
+            self._tables_met.add(tuple(name.split(" ")[1:]))
             return name
         if self._in_bulk and type(obj) in bulk.KINDS and (len(obj) >= bulk.LONG or obj in self._inputs.bulk):
             return self._refer_to_value(obj)
@@ -210,11 +249,12 @@ class _Walk:
         # Pickle goes on into a persistent id, and so to the objects in the bulk that are no plain containers.
         return self._inputs.bulk.add(self._variable, value, self._home.namespace) if self._in_bulk else None
 
-    def run(self, extra: list[Key], magics: dict[str, Any]) -> bool:
+    def run(self, extra: list[Key], held: Sequence[Key], magics: dict[str, Any]) -> bool:
+        self._found = dict.fromkeys(held)
         # What is needed goes first: a problem shows only in the first variable that reaches it.
         if not self._drain(self._needed, needed=True):
             return False
-        for step in (self._dynamic, lambda: self._assigned(extra), self._loggers):
+        for step in (self._dynamic, lambda: self._assigned(extra), self._loggers, self._held):
             self._optional.extend(step())
             if not self._drain(self._optional, needed=False):
                 return False
@@ -228,6 +268,21 @@ class _Walk:
         self._pickler.dump(set_order.layouts([*sets, *self._pickler.sets.values()] if objects else ()))
         return True
 
+    def _held(self) -> Iterator[Key]:
+        """One library calls on another, so only a cell that uses none is spared their imports."""
+        packages = set(map(holdings.package_of, self._modules)) - {"__main__"}
+        uses_any = bool(packages - sys.stdlib_module_names) or "run" in self._reach.magics
+        for key in self._found:
+            is_wanted = uses_any or holdings.package_of(key[0]) in sys.stdlib_module_names or key in self._tables_met
+            if is_wanted and key not in self._inputs.ends:
+                self._inputs.held.add(key)
+                yield key
+
+    def _is_patch_in_use(self, key: Key) -> bool:
+        """One that cannot move keeps the cell in the kernel. An entry of a table only raises if it is used."""
+        is_patch = key in self._found and not holdings.is_table(key)
+        return is_patch and holdings.package_of(key[0]) in map(holdings.package_of, self._modules - {"builtins"})
+
     def finish(self) -> tuple[Inputs, list[Span], list[int]]:
         """Drop from the table what only pickling made, such as the copy that a __getstate__ returns."""
         objects = list(self._objects.values())[: max(self._inputs.ends.values(), default=0)]
@@ -240,6 +295,7 @@ class _Walk:
         _drop_temporaries(objects, owners)
         kept = [position for position, obj in enumerate(objects) if obj is not None]
         inputs = self._inputs
+        inputs.modules.update(scope.partition(":")[0] for scope, _ in inputs.held)
         inputs.table = [objects[position] for position in kept]
         inputs.ends = {key: bisect.bisect_left(kept, end) for key, end in inputs.ends.items()}
         inputs.parkable = [(number, span) for number, span in enumerate(spans) if isinstance(span, DeviceSpan)]
@@ -252,7 +308,7 @@ class _Walk:
             key = queue.popleft()
             if key in self._inputs.ends or (key[0] == scopes.NOTEBOOK and key[1] not in namespace):
                 continue
-            if not self._send(key, needed):
+            if not self._send(key, needed or self._is_patch_in_use(key)):
                 return False
             self._follow(queue)
         return True
@@ -269,7 +325,7 @@ class _Walk:
             self._skipped[key] = what
             return False
         # A module's variable that cannot move keeps the value that importing gives it.
-        pickler.dump(not pickler.problems or key[0] == scopes.NOTEBOOK)
+        pickler.dump(not pickler.problems or key[0] == scopes.NOTEBOOK or holdings.matters(key, value))
         self._inputs.ends[key] = len(self._objects)
         if pickler.problems and needed:
             self._inputs.unmovable[scopes.label(key)] = pickler.problems[0]
@@ -310,7 +366,13 @@ class _Walk:
         """The assigned attributes to send: those that cost no import of a framework that the cell does not use."""
         packages = {name.partition(".")[0] for name in self._modules}
         unused = set(libraries.names()) - packages
-        return (key for key in keys if key[0].replace(":", ".").partition(".")[0] not in unused)
+        for key in keys:
+            if holdings.package_of(key[0]) in unused:
+                self._inputs.withheld.append(key)
+                continue
+            with contextlib.suppress(KeyError):  # that line has not run
+                scopes.get(key, {})
+                yield key
 
     def _loggers(self) -> Iterator[Key]:
         return ((scopes.LOGGERS, name) for name in scopes.variables(scopes.LOGGERS, {}))

@@ -24,6 +24,7 @@ from colabguard.state import adapters, classes, natives, omissions, registry
 from colabguard.state.leftovers import is_spent
 from colabguard.state.memory import Span
 from colabguard.state.rebuilding import Call, fill, set_attributes
+from colabguard.system import places
 
 ATOMS = frozenset({type(None), bool, int, float, complex, str, bytes})
 NO_IDENTITY = ATOMS | {tuple, frozenset, types.CodeType, pickle.PickleBuffer}
@@ -297,6 +298,11 @@ def is_importable(definition: Any) -> bool:
     """True if a function or class is found under its own name in a module other than the notebook."""
     module = getattr(definition, "__module__", None)
     found: Any = sys.modules.get(module) if isinstance(module, str) and module != "__main__" else None
+    # A patch that took the name of a library's function is not what importing that library gives.
+    if type(definition) is types.FunctionType and places.is_users(definition.__code__.co_filename):
+        home = definition.__globals__.get("__name__")
+        is_users = home == "__main__" or places.is_users_module(sys.modules.get(home or ""))
+        found = None if is_users and not places.is_users_module(found) else found
     for part in definition.__qualname__.split("."):
         found = getattr(found, part, None)
     return found is definition

@@ -1,6 +1,7 @@
 """The places that hold variables: the notebook, the user's own modules and their classes, loggers and magics.
 
 A variable is named by a key (scope, name). The scope is "" for the notebook, else "module" or "module:Class".
+What a library holds of the user's is named in the same way: see holdings.py.
 """
 
 from __future__ import annotations
@@ -10,38 +11,22 @@ import enum
 import functools
 import importlib
 import logging
-import re
 import sys
 import threading
 import types
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator
 from typing import Any
 
-from colabguard.system import faults, places
+from colabguard.state import holdings
+from colabguard.system import faults
+from colabguard.system.places import is_users_module as is_users_module
 
 Key = tuple[str, str]
 NOTEBOOK = ""
 LOGGERS = "<loggers>"
 MAGICS = "<magics>"  # those that the notebook defines, as "%name" and "%%name"
 
-ASSIGNMENT = re.compile(r"^[ \t]*([A-Za-z_]\w*)((?:\.\w+)+)[ \t]*=(?!=)", re.MULTILINE)
-# Streams and hooks that belong to the process, not to the notebook.
-_NOT_CARRIED = {"sys", "builtins", "__main__"}
 _libraries: dict[str, types.ModuleType] = {}  # the modules that are known not to be the user's
-
-
-def is_users_module(module: object) -> bool:
-    if not issubclass(type(module), types.ModuleType):  # a cffi library passes isinstance
-        return False
-    attributes = object.__getattribute__(module, "__dict__")  # getattr would wake a lazy module
-    file = attributes.get("__file__")
-    return (
-        isinstance(file, str)
-        and file.endswith(".py")
-        and attributes.get("__name__") not in ("__main__", "__mp_main__", "sitecustomize")
-        and not str(attributes.get("__name__")).startswith("google.colab")
-        and places.is_users(file)
-    )
 
 
 def users_modules() -> list[str]:
@@ -116,7 +101,17 @@ def get(key: Key, namespace: dict[str, Any]) -> Any:
         return _magics(name)[name.lstrip("%")]
     if scope == LOGGERS:
         return logging.root if name == "root" else logging.getLogger(name)
-    return namespace[name] if scope == NOTEBOOK else vars(owner(scope))[name]
+    if scope == NOTEBOOK:
+        return namespace[name]
+    if holdings.is_table(key):
+        return holdings.get(key)
+    try:
+        value = vars(owner(scope))[name]
+    except (AttributeError, TypeError):  # an object that its library has not made in this process
+        raise KeyError(key) from None
+    while type(value) is types.FunctionType and value.__globals__.get("__name__") == "colabguard.probe.trampoline":
+        value = value.__wrapped__  # type: ignore[attr-defined]
+    return value
 
 
 def put(key: Key, value: Any, namespace: dict[str, Any]) -> None:
@@ -125,6 +120,9 @@ def put(key: Key, value: Any, namespace: dict[str, Any]) -> None:
         namespace[name] = value
     elif scope == MAGICS:
         _magics(name)[name.lstrip("%")] = value
+    elif holdings.is_table(key):
+        try_import(scope.partition(":")[0])
+        holdings.put(key, value)
     elif scope != LOGGERS:  # a logger configures itself on arrival
         setattr(owner(scope), name, value)
 
@@ -144,24 +142,7 @@ def label(key: Key) -> str:
     scope, name = key
     if scope == LOGGERS:
         return f"logging.getLogger({name!r})"
-    return f"{scope.replace(':', '.')}.{name}" if scope not in (NOTEBOOK, MAGICS) else name
-
-
-def assigned(sources: Iterable[str], namespace: dict[str, Any]) -> Iterator[Key]:
-    """Attributes of modules and importable classes that these cells assign, like `Image.MAX_IMAGE_PIXELS`."""
-    for first, rest in dict.fromkeys(match for source in sources for match in ASSIGNMENT.findall(source)):
-        *path, name = rest[1:].split(".")
-        found = namespace.get(first)
-        for part in path:
-            found = vars(found).get(part) if isinstance(found, type | types.ModuleType) else None
-        if isinstance(found, types.ModuleType):
-            scope = module = found.__name__
-        elif isinstance(found, type) and "<locals>" not in found.__qualname__:
-            module, scope = found.__module__, f"{found.__module__}:{found.__qualname__}"
-        else:
-            continue
-        if module not in _NOT_CARRIED and module in sys.modules and name in vars(found):
-            yield scope, name
+    return f"{scope.replace(':', '.')}.{name.removesuffix(holdings.TABLE)}" if scope not in (NOTEBOOK, MAGICS) else name
 
 
 def _magics(name: str) -> Any:

@@ -2,9 +2,12 @@
 
 from __future__ import annotations
 
+import csv
+import locale
 import logging
 import os
 import random
+import socket
 import sys
 import warnings
 from typing import Any
@@ -22,6 +25,9 @@ def adapt(registry: adapters.Adapters) -> None:
     registry.setting("warnings:filters", _filters, _put_filters)
     registry.setting("logging:disabled", lambda: logging.root.manager.disable, logging.disable)
     registry.setting("decimal:context", _decimal, lambda context: sys.modules["decimal"].setcontext(context))
+    registry.setting("csv:field size", csv.field_size_limit, csv.field_size_limit)
+    registry.setting("socket:timeout", socket.getdefaulttimeout, socket.setdefaulttimeout)
+    registry.setting_if_other("locale:locale", lambda: locale.setlocale(locale.LC_ALL), _put_locale)
     registry.setting("multiprocessing:method", _start_method, _put_start_method)
 
 
@@ -57,6 +63,10 @@ def _decimal() -> Any:
     context = sys.modules["decimal"].getcontext().copy()
     context.clear_flags()
     return context
+
+
+def _put_locale(name: str) -> None:
+    locale.setlocale(locale.LC_ALL, name)
 
 
 def _start_method() -> str | None:

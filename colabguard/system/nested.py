@@ -119,7 +119,7 @@ def attributes(obj: Any, with_class: bool = False) -> dict[str, Any]:
 
 def contents(container: Any) -> tuple[Any, ...]:
     """The items of one of the CONTAINERS. A mapping's keys and values take turns."""
-    base = _base(container)
+    base = base_of(container)
     if issubclass(base, dict):
         return tuple(itertools.chain.from_iterable(base.items(container)))
     return tuple(base.__iter__(container))
@@ -127,7 +127,7 @@ def contents(container: Any) -> tuple[Any, ...]:
 
 def refill(container: Any, items: tuple[Any, ...]) -> None:
     """Put back what contents() gave."""
-    base = _base(container)
+    base = base_of(container)
     base.clear(container)
     if issubclass(base, dict):
         for key, value in zip(items[::2], items[1::2], strict=True):
@@ -136,7 +136,7 @@ def refill(container: Any, items: tuple[Any, ...]) -> None:
         (base.update if base is set else base.extend)(container, items)
 
 
-def _base(container: Any) -> Any:
+def base_of(container: Any) -> Any:
     """The built-in class, whose methods a subclass may have changed or forbidden."""
     kind = type(container)
     return kind if kind in CONTAINERS else next(base for base in kind.__mro__ if base in CONTAINERS)

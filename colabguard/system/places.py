@@ -38,6 +38,20 @@ def is_users(filename: str) -> bool:
     return not (filename.startswith((PACKAGE + os.sep, _STANDARD_LIBRARY + os.sep)) or _INSTALLED.search(filename))
 
 
+def is_users_module(module: object) -> bool:
+    if not issubclass(type(module), ModuleType):  # a cffi library passes isinstance
+        return False
+    attributes = object.__getattribute__(module, "__dict__")  # getattr would wake a lazy module
+    file = attributes.get("__file__")
+    return (
+        isinstance(file, str)
+        and file.endswith(".py")
+        and attributes.get("__name__") not in ("__main__", "__mp_main__", "sitecustomize")
+        and not str(attributes.get("__name__")).startswith("google.colab")
+        and is_users(file)
+    )
+
+
 def is_users_class(cls: type) -> bool:
     """True if a cell, a script or a file of the user's defines it."""
     module = sys.modules.get(cls.__module__)
