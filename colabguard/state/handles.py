@@ -7,7 +7,6 @@ import fcntl
 import gc
 import io
 import os
-import signal
 import stat
 import subprocess
 import time
@@ -17,6 +16,7 @@ from typing import Any
 import psutil
 
 from colabguard.state.adapters import FROZEN, Adapters, Patcher, Unmovable
+from colabguard.system import orphans
 
 _FILES = (io.FileIO, io.BufferedReader, io.BufferedWriter, io.BufferedRandom, io.TextIOWrapper)
 
@@ -135,7 +135,6 @@ class Adopted(subprocess.Popen):
     """A program that a guarded cell started. It is not the kernel's child, so waitpid cannot follow it."""
 
     def __init__(self, pid: int | None) -> None:
-        self._signal = 0
         self._process = None
         if pid:
             with contextlib.suppress(psutil.Error):
@@ -143,7 +142,11 @@ class Adopted(subprocess.Popen):
 
     def _internal_poll(self, *_: Any, **__: Any) -> int | None:
         if self.returncode is None and not self._running():
-            self.returncode = -self._signal  # its true status went to the process that reaped it
+            self.returncode = orphans.status_of(self.pid)
+            if self.returncode is None:
+                raise ChildProcessError(
+                    "This program was started by a guarded cell. It has ended, but its status is lost."
+                )
         return self.returncode
 
     def _wait(self, timeout: float | None) -> int:
@@ -156,7 +159,6 @@ class Adopted(subprocess.Popen):
 
     def send_signal(self, sig: int) -> None:
         if self._internal_poll() is None and self._process:
-            self._signal = sig if sig in (signal.SIGTERM, signal.SIGKILL, signal.SIGINT) else 0
             with contextlib.suppress(psutil.Error):
                 self._process.send_signal(sig)
 

@@ -7,6 +7,7 @@ It runs as a script with no imports from the package, and takes one-letter order
     1, 2    nobody reads that output any more
 
 It says "pid PID" at the start, "exit CODE" when the cell's process ends, and "staying" if anything outlives a release.
+It says "ended PID CODE" for each orphan, also after a release.
 """
 
 from __future__ import annotations
@@ -71,6 +72,7 @@ class Keeper:
             self.released = True
             if self.reap(os.WNOHANG):
                 self.say("staying")
+            os.set_blocking(self.control, False)  # from now on the kernel listens only now and then
         for source in [source for source, target in self.outputs.items() if order == b"%d" % target]:
             os.close(source)
             del self.outputs[source]
@@ -97,6 +99,8 @@ class Keeper:
                 return False
             if pid == self.child:
                 self.say(f"exit {os.waitstatus_to_exitcode(status)}")
+            elif pid:
+                self.say(f"ended {pid} {os.waitstatus_to_exitcode(status)}")
             if not pid or not flags:
                 return True
 

@@ -11,6 +11,7 @@ import warnings
 from collections.abc import Callable, Mapping, Sequence
 from typing import NoReturn
 
+from colabguard.system import orphans
 from colabguard.system.terminals import open_terminal
 from colabguard.watch import keeper
 
@@ -33,15 +34,17 @@ class Tree:
 
     def __enter__(self) -> Tree:
         _staying[:] = [pid for pid in _staying if not _reap(pid, os.WNOHANG)]
+        orphans.listen()
         return self
 
     def __exit__(self, *_: object) -> None:
         self._close_their_ends()
         if self._staying:
             _staying.append(self.keeper)
+            orphans.follow(self.control, self._heard)
         else:
             self.kill()
-        self.control.close()
+            self.control.close()
         os.close(self.stdout)
         os.close(self.stderr)
 
@@ -87,7 +90,9 @@ class Tree:
         except OSError:
             data = b""
         *lines, self._heard = (self._heard + data).split(b"\n")
-        for word, _, value in (line.partition(b" ") for line in lines):
+        for line in lines:
+            orphans.hear(line)
+            word, _, value = line.partition(b" ")
             if word == b"pid":
                 self.child = int(value)
                 if self._interrupt_waits:
