@@ -13,11 +13,12 @@ from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
-from colabguard.state import handles
+from colabguard.state import handles, transactions
 from colabguard.state.adapters import FROZEN, Adapters, Unmovable
 from colabguard.system import faults
 
 _PRAGMAS = ("foreign_keys", "busy_timeout", "synchronous", "cache_size", "query_only")
+_reduced: dict[Any, tuple[Any, ...] | str] = {}  # a connection -> what makes it again, or why nothing does
 _unread_cursors: weakref.WeakSet[Any] = weakref.WeakSet()
 
 
@@ -106,37 +107,75 @@ def _reduce_connection(connection: Any) -> Any:
         return _closed_connection, ()
     if not handles.hand_over or type(connection) is not sqlite3.Connection:
         raise Unmovable("an open sqlite connection")
+    if connection not in _reduced:  # only once, since that ends its transaction
+        try:
+            _reduced[connection] = _arguments(connection, uncommitted)
+        except (Unmovable, sqlite3.Error) as error:
+            _reduced[connection] = str(error) if isinstance(error, Unmovable) else "an sqlite connection"
+    if isinstance(arguments := _reduced[connection], str):
+        raise Unmovable(arguments)
+    return _connection, (*arguments,)
+
+
+def _arguments(connection: Any, uncommitted: bool) -> tuple[Any, ...]:
+    import sqlite3
+
+    names = ("isolation_level", "row_factory", "text_factory", "autocommit")
+    attributes = {name: getattr(connection, name) for name in names if hasattr(connection, name)}
     cursor = connection.cursor()
-    cursor.row_factory = None
+    cursor.row_factory, connection.text_factory = None, str
     databases = cursor.execute("pragma database_list").fetchall()
     path = databases[0][2]
     plain = sqlite3.connect(":memory:")
     with contextlib.closing(plain):
         own_functions = _functions(cursor) - _functions(plain.cursor())
-    if len(databases) > 1 or own_functions or not isinstance(path, str):
+    if len(databases) > 1 or own_functions:
         raise Unmovable("an sqlite connection with its own functions, temporary tables or attached files")
-    if path and uncommitted:
-        raise Unmovable("an sqlite connection with changes that were not committed")
+    statements = transactions.take(cursor) if uncommitted else []
     has_pages = not path and cursor.execute("pragma page_count").fetchone()[0]
     pragmas = {name: cursor.execute(f"pragma {name}").fetchone()[0] for name in _PRAGMAS}
-    attributes = {name: getattr(connection, name) for name in ("isolation_level", "row_factory", "text_factory")}
-    return _connection, (path or ":memory:", connection.serialize() if has_pages else None, pragmas, attributes)
+    contents = connection.serialize() if has_pages else None
+    return path or ":memory:", contents, pragmas, attributes, _detected_types(cursor), statements
+
+
+def _detected_types(cursor: Any) -> int:
+    """The `detect_types` of its connection, which shows only in what that does."""
+    import sqlite3
+
+    sqlite3.register_converter("colabguard", bytes)
+    try:
+        cursor.execute("pragma query_only = off")
+        cursor.execute("create temp table sample (declared colabguard default 1)")
+        cursor.execute("insert into temp.sample default values")
+        declared, named = cursor.execute('select declared, 1 as "a [colabguard]" from temp.sample').fetchone()
+        cursor.connection.rollback()
+    finally:
+        del sqlite3.converters["COLABGUARD"]
+    return sqlite3.PARSE_DECLTYPES * (declared != 1) | sqlite3.PARSE_COLNAMES * (named != 1)
 
 
 def _functions(cursor: Any) -> set[Any]:
     return set(cursor.execute("pragma function_list").fetchall())
 
 
-def _connection(path: str, contents: bytes | None, pragmas: dict[str, int], attributes: dict[str, Any]) -> Any:
+def _connection(
+    path: str,
+    contents: bytes | None,
+    pragmas: dict[str, int],
+    attributes: dict[str, Any],
+    detect_types: int = 0,
+    uncommitted: transactions.Statements | None = None,
+) -> Any:
     import sqlite3
 
-    connection: Any = sqlite3.connect(path, check_same_thread=False)
+    connection: Any = sqlite3.connect(path, detect_types=detect_types, check_same_thread=False)
     if contents:
         connection.deserialize(contents)
     for name, value in pragmas.items():
         connection.execute(f"pragma {name} = {value:d}")
     for name, value in attributes.items():
         setattr(connection, name, value)
+    transactions.make_again(connection, uncommitted or [])
     return connection
 
 
