@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import bisect
 import contextlib
+import gc
 import importlib
 import os
 import sys
@@ -149,11 +150,12 @@ class Decoded:
         with _surroundings(source.meta["process"]), scopes.muted():
             for name in source.meta["process"].get("reloaded", ()):
                 scopes.try_import(name, again=True)
-            try:
-                self._entries = self._read(None)
-            except Exception as error:
-                faults.record("loading the results at once", error)
-                self._entries = self._read([])
+            entries = None
+            with faults.tolerated("loading the results at once"):
+                entries = self._read(None)
+            if entries is None:
+                gc.collect()  # what the first reading made may hold a lock
+            self._entries = self._read([]) if entries is None else entries
         source.forget_segments()
 
     @no_collection()
@@ -164,7 +166,7 @@ class Decoded:
             wanted = reader.load()
             if problems and _matters(entry):
                 self.outcome.lost[_label(entry, self._inputs)] = problems[0]
-            if problems and entry[0] == "state":  # the old state is better than a broken one
+            if problems and entry[0] in ("state", "order"):  # the old state is better than a broken one
                 wanted = False
             if wanted and (not problems or _is_wanted_in_part(entry)):
                 entries.append(entry)

@@ -172,7 +172,11 @@ def _reduce_proxy(proxy: Any) -> Any:
 
 
 def _dead(kind: Any) -> Any:
-    return kind(pickle.PicklingError())
+    reference = kind(target := pickle.PicklingError())
+    if kind is weakref.ref:
+        hash(reference)  # it may be a key, and can be hashed later only if it was while its target lived
+    del target
+    return reference
 
 
 def _reduce_argument(holder: Any) -> Any:

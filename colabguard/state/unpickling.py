@@ -36,11 +36,12 @@ class _Reader(_Resolving, pickle.Unpickler):
     pass
 
 
-def _forgive(opcode: bytes, operands: int, replaces: bool) -> Callable[[Any], None]:
+def _forgive(opcode: bytes, operands: int, replaces: bool, marked: bool = False) -> Callable[[Any], None]:
+    """With `marked`, the opcode first takes all that lies above the last mark, and `operands` lie below that."""
     load = pickle._Unpickler.dispatch[opcode[0]]
 
     def forgiving(reader: Any) -> None:
-        depth = len(reader.stack) - operands
+        depth = len(reader.metastack[-1] if marked else reader.stack) - operands
         try:
             load(reader)
         except Exception as error:
@@ -62,4 +63,10 @@ class _Forgiving(_Resolving, pickle._Unpickler):
         pickle.STACK_GLOBAL[0]: _forgive(pickle.STACK_GLOBAL, 2, True),
         pickle.BINPERSID[0]: _forgive(pickle.BINPERSID, 1, True),
         pickle.BUILD[0]: _forgive(pickle.BUILD, 1, False),
+        pickle.SETITEM[0]: _forgive(pickle.SETITEM, 3, True),
+        pickle.APPEND[0]: _forgive(pickle.APPEND, 2, True),
+        pickle.FROZENSET[0]: _forgive(pickle.FROZENSET, 0, True, marked=True),
+        **{
+            each[0]: _forgive(each, 1, True, marked=True) for each in (pickle.SETITEMS, pickle.APPENDS, pickle.ADDITEMS)
+        },
     }
