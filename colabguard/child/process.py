@@ -161,6 +161,7 @@ class _Child:
                 self._take_pending_interrupt()
                 with interrupts.never_dropped():
                     executor.run(saver.loops, saver.between_statements)
+                    background.await_threads()
             finally:
                 self._in_cell = False
         except CannotResume:
@@ -175,6 +176,11 @@ class _Child:
         farewell = Farewell(position=(executor.position, saver.loops.place.iterations), repeat=self._relay.repeat)
         if error is not None:
             self._describe(error, farewell, hooks)
+        elif working := background.at_work():
+            hooks.note(
+                f"The thread {working[0].name!r} goes on in the cell's process, and the notebook's variables get"
+                " nothing that it does from now on. If they should, start it in a cell of its own."
+            )
         self._relay.flush_figures()
         hooks.close()
         handles.flush_files()

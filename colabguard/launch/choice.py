@@ -2,12 +2,12 @@
 
 from __future__ import annotations
 
-import re
 import sys
 from pathlib import Path
 from typing import Any
 
 from colabguard.child.cell import Cell
+from colabguard.launch import intents
 from colabguard.launch.card import Card
 from colabguard.launch.fork import Fork
 from colabguard.launch.isolated import Isolated
@@ -22,7 +22,6 @@ from colabguard.system.threads import fork_hazard
 _WAYS: dict[str, type[Isolated | InKernel]] = {"auto": Fork, "fork": Fork, "spawn": Spawn, "kernel": InKernel}
 # What these make lives on after the cell and answers the browser, which only the kernel can do.
 _INTERACTIVE = {"ipywidgets", "anywidget", "ipympl", "ipyleaflet"}
-_QUANTIZING = re.compile(r"BitsAndBytesConfig|quantization_config|load_in_[48]bit(?!\s*=\s*False)|-bnb-[48]bit")
 _BUILT_IN_MAGICS = ("IPython.core", "IPython.terminal", "ipykernel", "google.colab", "colabguard")
 
 
@@ -32,7 +31,7 @@ def choose(
     """The wanted way where it is safe, with the cell's inputs and a notice. They go to `path` if it needs that."""
     reason = _needs_kernel(cell, home) or card.pool_in_the_way()
     if not reason and wanted == "auto":
-        reason = _loads_quantized(cell)
+        reason = _loads_quantized(cell, home)
     if not reason and wanted == "auto" and card.may_be_costly():
         sent = survey(cell, home, None, lasting)
         if reason := card.cost_of_moving(cell, sent, lasting):
@@ -96,16 +95,18 @@ def _needs_kernel(cell: Cell, home: Home) -> str | None:
         return str(libraries.load("unsloth").kernel_bound())
     if packages := _INTERACTIVE.intersection(module.partition(".")[0] for module in modules):
         return f"it uses {min(packages)}"
-    if "kernel" in cell.reach.mentions and "get_ipython" in cell.reach.mentions:
+    if intents.talks_to_kernel(cell.parse()):
         return "it talks to the kernel"
     if name := bindings.only_binds(cell.parse(), home.namespace):
         return f"all that it does is make `{name}`, which could not come back from another process"
+    if intents.leaves_threads(cell.parse(), home.namespace):
+        return "it leaves threads at work, whose later results could not come back from another process"
     return None
 
 
-def _loads_quantized(cell: Cell) -> str | None:
+def _loads_quantized(cell: Cell, home: Home) -> str | None:
     """Only a model that is too large for the card is quantized, and all of it would come back through the disk."""
-    if "from_pretrained" in cell.reach.mentions and _QUANTIZING.search(cell.source):
+    if intents.loads_quantized(cell.parse(), home.namespace):
         return "it loads a quantized model, whose frozen weights would all have to be moved back"
     return None
 

@@ -31,7 +31,7 @@ def only_binds(tree: ast.Module, namespace: dict[str, Any]) -> str | None:
 
     made: list[str] = []
     for statement in tree.body:
-        for node in _executed(statement):
+        for node in executed(statement):
             light = not isinstance(node, ast.Call) or makes(node) or _called(node) in _LIGHT or _root(node) in made
             if isinstance(node, _WORK) or not (light or _starts_what_it_makes(node)):
                 return None
@@ -45,19 +45,19 @@ def _yields(function: Any) -> bool:
 
 
 def _has_yield(function: ast.FunctionDef) -> bool:
-    return any(isinstance(node, ast.Yield | ast.YieldFrom) for each in function.body for node in _executed(each))
+    return any(isinstance(node, ast.Yield | ast.YieldFrom) for each in function.body for node in executed(each))
 
 
-def _executed(node: ast.AST) -> Iterator[ast.AST]:
+def executed(node: ast.AST) -> Iterator[ast.AST]:
     """The nodes that run now, which those of a function, of a generator or of a task's coroutine do not."""
     if isinstance(node, _DEFINITIONS):
         return
     yield node
     if isinstance(node, ast.GeneratorExp):
-        yield from _executed(node.generators[0].iter)
+        yield from executed(node.generators[0].iter)
     elif not (isinstance(node, ast.Call) and _called(node) in ("create_task", "ensure_future")):
         for child in ast.iter_child_nodes(node):
-            yield from _executed(child)
+            yield from executed(child)
 
 
 def _starts_what_it_makes(node: ast.AST) -> bool:
