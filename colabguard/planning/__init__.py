@@ -15,6 +15,7 @@ from colabguard.planning import (
     larger_batch,
     measured,
     no_hooks,
+    own_copy,
     own_share,
     refused,
     same_again,
@@ -35,6 +36,7 @@ from colabguard.records.run import Attempt
 # Each returns a Decision, or passes the case on, perhaps with a remedy that is not enough by itself.
 PROPOSERS = (
     no_hooks.propose,
+    own_copy.propose,
     unused_graphs.propose,
     evaluation_outputs.propose,
     same_again.propose,

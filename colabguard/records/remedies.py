@@ -163,10 +163,10 @@ class CacheOnDisk(Remedy):
 
 @dataclass(frozen=True)
 class OneProcess(Remedy):
-    """The cell runs in the kernel, so the GPU holds one context and not two. Its launcher applies it."""
+    """The cell runs in the kernel, so no context on the GPU and no data is there twice. Its launcher applies it."""
 
     def __str__(self) -> str:
-        return "no second process on the GPU"
+        return "no second process"
 
 
 @dataclass(frozen=True)

@@ -141,6 +141,7 @@ class Evidence:
     nan_since: int | None = None  # the step since which the loss has been NaN
     gpu_held_by_kernel: int = 0
     gpu_for_isolation: int = 0  # what the cell would have had besides, in the kernel
+    ram_for_isolation: int = 0  # of its peak: copies of what the kernel has
     past_a_floor: bool = False  # a statement that must not run again lies behind it, so it cannot start over
     gpu_held_before: tuple[int, ...] = ()  # per GPU, by anyone, when the attempt began
     placed: list[Placed] = field(default_factory=list, metadata=TRANSIENT)

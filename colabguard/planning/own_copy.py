@@ -1,0 +1,22 @@
+"""A second process copies the data that the cell writes to. Where only that is too much, the kernel runs the cell."""
+
+from __future__ import annotations
+
+from colabguard.planning.case import Case
+from colabguard.planning.own_share import LONGEST_REPEATED
+from colabguard.records import Cause
+from colabguard.records.plan import Decision, Retry
+from colabguard.records.remedies import OneProcess
+from colabguard.records.units import MB
+
+LEAST_SHARE, LEAST_SIZE = 0.7, 100 * MB  # of the peak; any process copies a little
+
+
+def propose(case: Case) -> Case | Decision:
+    attempt, evidence = case.attempt, case.attempt.evidence
+    if attempt.cause != Cause.HOST_OOM or case.options.start != "auto" or case.plan.of(OneProcess):
+        return case
+    if evidence.command or evidence.past_a_floor or attempt.seconds > LONGEST_REPEATED:
+        return case
+    is_ours = evidence.ram_for_isolation >= max(LEAST_SHARE * attempt.peak_ram, LEAST_SIZE)
+    return Retry((*attempt.remedies, OneProcess())) if is_ours else case
