@@ -1,4 +1,4 @@
-"""Hugging Face datasets pickle well by themselves, memory-mapped ones by their path. Only the switches need help."""
+"""Hugging Face datasets pickle well by themselves, memory-mapped ones by their path."""
 
 from __future__ import annotations
 
@@ -14,6 +14,9 @@ def adapt(adapters: Adapters) -> None:
     adapters.switch("datasets:caching", datasets.is_caching_enabled, datasets.enable_caching, datasets.disable_caching)
     hide, show = datasets.disable_progress_bars, datasets.enable_progress_bars
     adapters.switch("datasets:bars", datasets.are_progress_bars_disabled, hide, show)
+    # Otherwise the table that their pickles leave on the disk would be sent along.
+    for cls in (datasets.table.MemoryMappedTable, datasets.table.ConcatenationTable):
+        adapters.reducers[cls] = lambda table: NotImplemented if adapters.stored else table.__reduce_ex__(5)
     adapters.shapes[datasets.Dataset] = lambda rows: (rows.shape, tuple(rows.column_names))
     adapters.contents[datasets.Dataset] = lambda rows: (rows._data.table, rows._indices and rows._indices.table)
     adapters.contents[datasets.IterableDataset] = lambda rows: (rows._ex_iterable,)

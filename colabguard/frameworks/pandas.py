@@ -3,6 +3,8 @@
 from __future__ import annotations
 
 import contextlib
+import copyreg
+import functools
 import inspect
 import warnings
 from collections.abc import Iterator
@@ -26,6 +28,7 @@ def adapt(adapters: Adapters) -> None:
     # A copy of the axes: the kernel's list is patched only after the new manager has been checked against it.
     adapters.reducers[BlockManager] = lambda manager: (BlockManager, (manager.blocks, list(manager.axes), False))
     adapters.reducers[SingleBlockManager] = lambda manager: (SingleBlockManager, (manager.blocks[0], manager.axes[0]))
+    adapters.reducers[pd.arrays.ArrowExtensionArray] = functools.partial(_reduce_arrow, adapters)
     adapters.contents[pd.DataFrame] = _frame_contents
     adapters.contents[pd.Series] = lambda series: (series.index, series.array)
     adapters.contents[pd.Index] = lambda index: (index.array,)
@@ -35,6 +38,15 @@ def adapt(adapters: Adapters) -> None:
     adapters.shapes[pd.DataFrame] = adapters.shapes[pd.Series] = lambda frame: frame.shape
     adapters.setting("pandas:options", _options, _put_options)
     adapters.setting("pandas:progress_apply", _progress_apply, _put_progress_apply)
+
+
+def _reduce_arrow(adapters: Adapters, column: Any) -> Any:
+    """Its own pickle copies the chunks into one. That suits only a small column, or a small part of a large one."""
+    data = getattr(column, "_pa_array", None)
+    if data is None or adapters.stored == "digests" or data.nbytes < max(2**16, data.get_total_buffer_size() // 4):
+        return NotImplemented
+    state = {**vars(column), "_pa_array": data.chunks, **({"_cache": {}} if "_cache" in vars(column) else {})}
+    return copyreg.__newobj__, (type(column),), state  # type: ignore[attr-defined]
 
 
 def _frame_contents(frame: Any) -> Iterator[Any]:

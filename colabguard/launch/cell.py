@@ -36,7 +36,9 @@ class CellLauncher:
         card = Card.cleared_for(cell, shell)
         if card.freed >= NOTABLE:
             run.note(f"The last error still held {units.size(card.freed)} of GPU memory, which was freed first.")
-        way, sent, self._notice = choice.choose(run.options.start, cell, home, card, scratch.inputs, lasting)
+        way, sent, self._notice = choice.choose(
+            run.options.start, cell, home, card, scratch.inputs, lasting, run.options.ram_limit
+        )
         self._key = keys.of_cell(cell.text, sent, shell.user_ns, cell.reach.writes, run.options)
         self._warn = functools.partial(warn, run, view)
         read = {name for scope, name in sent.ends if not scope} - set(cell.reach.writes)
@@ -65,6 +67,8 @@ class CellLauncher:
             store.remove(self._notebook.scratch.folder / store.FLOOR)
         if OneProcess() in attempt.remedies and job.run.options.start == "auto" and self._way.name != InKernel.name:
             why = "the GPU has no room for the cell beside a second process's own memory"
+            if not self._notebook.card.doubled or any(each.cause == Cause.HOST_OOM for each in job.run.attempts):
+                why = "there is too little RAM for a second process's copy of the data that it uses"
             self._move_to_kernel(job.run, choice.in_kernel(why))
         if self._notice:
             self._warn(self._notice)

@@ -17,6 +17,7 @@ from colabguard.launch.warm import Warm
 from colabguard.state import bindings, claims, holdings, inputs, scopes
 from colabguard.state.inputs import Home, Inputs
 from colabguard.system import libraries
+from colabguard.system.memory import trim_heap
 from colabguard.system.threads import fork_hazard
 
 _WAYS: dict[str, type[Isolated | InKernel]] = {"auto": Fork, "fork": Fork, "spawn": Spawn, "kernel": InKernel}
@@ -26,23 +27,27 @@ _BUILT_IN_MAGICS = ("IPython.core", "IPython.terminal", "ipykernel", "google.col
 
 
 def choose(
-    wanted: str, cell: Cell, home: Home, card: Card, path: Path, lasting: bool
+    wanted: str, cell: Cell, home: Home, card: Card, path: Path, lasting: bool, limit: int | None
 ) -> tuple[type[Isolated | InKernel], Inputs, str | None]:
     """The wanted way where it is safe, with the cell's inputs and a notice. They go to `path` if it needs that."""
     reason = _needs_kernel(cell, home) or card.pool_in_the_way()
     if not reason and wanted == "auto":
         reason = _loads_quantized(cell, home)
     if not reason and wanted == "auto" and card.may_be_costly():
-        sent = survey(cell, home, None, lasting)
+        sent = survey(cell, home, None, lasting, limit)
         if reason := card.cost_of_moving(cell, sent, lasting):
             return InKernel, sent, f"{in_kernel(reason)} --start spawn isolates it all the same."
     way = InKernel if reason else _WAYS[wanted]
     if hazard := way is Fork and fork_hazard():
         way = Warm
     try:
-        sent = survey(cell, home, path if way.writes_inputs else None, lasting)
+        sent = survey(cell, home, path if way.writes_inputs else None, lasting, limit)
     except OSError as error:
         sent, reason = survey(cell, home, None), f"its variables could not be written to disk ({error.strerror})"
+    if sent.too_large:
+        reason = reason or f"there is too little RAM for the copy of `{sent.too_large}` that isolating it takes"
+    if way.writes_inputs or reason:
+        trim_heap()  # of what pickling took
     if reason or sent.unmovable:
         notice = in_kernel(reason) if reason else kept_by(*next(iter(sent.unmovable.items())))
         return InKernel, sent, None if wanted == InKernel.name else notice
@@ -62,7 +67,7 @@ def kept_by(variable: str, what: str) -> str:
     return f"{in_kernel(f'`{variable}` holds {what}')} Make that inside the cell to isolate it."
 
 
-def survey(cell: Cell, home: Home, path: Path | None, lasting: bool = False) -> Inputs:
+def survey(cell: Cell, home: Home, path: Path | None, lasting: bool = False, limit: int | None = None) -> Inputs:
     cell.reach.deletes &= home.namespace.keys()
     history = getattr(home.shell.history_manager, "input_hist_parsed", [])
     holdings.refresh()
@@ -76,6 +81,7 @@ def survey(cell: Cell, home: Home, path: Path | None, lasting: bool = False) -> 
         _own_magics(cell, home.shell) if path else {},
         lasting=lasting,
         held=holdings.found(),
+        limit=limit,
     )
 
 

@@ -103,7 +103,11 @@ class Isolated(abc.ABC):
             return
         self._calls = calls
         process.evidence.gpu_held_by_kernel = self._held_on_gpu
-        process.evidence.past_a_floor = bool(notebook.card.doubled) and not notebook.files.is_harmless()
+        if process.evidence.verdict == Cause.HOST_OOM:  # all that it took before the cell began is ours too
+            own = attempt.base_ram + getattr(meter, "copied", 0) if process.interruptible else attempt.peak_ram
+            process.evidence.ram_for_isolation = own
+        is_costly = notebook.card.doubled or process.evidence.ram_for_isolation
+        process.evidence.past_a_floor = bool(is_costly) and not notebook.files.is_harmless()
         if resume and attempt.resumed and attempt.remedies and not attempt.changes:
             # The size lies where only a fresh start meets it.
             self._refused.update(each.meta["serial"] for each in found)

@@ -139,6 +139,8 @@ class InKernel:
         floor, sent = self._floor, self._floor.sent
         if sent.unmovable and any(isinstance(obj, Iterator) and not isinstance(obj, io.IOBase) for obj in sent.table):
             return "the cell reads from an iterator, which cannot be wound back"
+        if sent.too_large:
+            return f"there was too little RAM to keep a copy of `{sent.too_large}`"
         natives.flush()
         in_variables = floor.snapshot.obstacle(run.attempts[-1].steps) if floor.snapshot else None
         return in_variables or self._files.obstacle(floor.point)

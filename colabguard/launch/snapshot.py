@@ -25,7 +25,7 @@ from colabguard.state.archive import Archive
 from colabguard.state.baseline import Baseline, Region
 from colabguard.state.memory import Bytes
 from colabguard.state.pickling import Lost
-from colabguard.system import faults, libraries
+from colabguard.system import faults, libraries, memory
 
 MOST_COPIED_FROM_RAM = 2 * GB
 _GONE = object()
@@ -45,7 +45,8 @@ class Snapshot:
         self._connections = [(each, each.total_changes, each.in_transaction) for each in connections]
         self._handlers = {logger: list(logger.handlers) for logger in _loggers()}
         self._archive: Archive | None = None
-        with faults.tolerated("copying the state"):  # without one, only a failure before the first step is retried
+        # Without one, only a failure before the first step is retried.
+        with faults.tolerated("copying the state"), memory.bounded():
             self._archive = self._write()
 
     @contextlib.contextmanager

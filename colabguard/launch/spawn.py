@@ -16,6 +16,7 @@ from colabguard.child.assignment import Assignment
 from colabguard.child.preloading import Preload
 from colabguard.child.spawned_shell import ShellRecipe
 from colabguard.launch import card, parking
+from colabguard.launch.copies import CopyMeter
 from colabguard.launch.isolated import Isolated
 from colabguard.launch.notebook import Notebook
 from colabguard.records.run import RunRecord
@@ -56,7 +57,7 @@ class Spawn(Isolated):
         tree.spawn(hashing.waiting(argv, theirs.fileno()), hashing.environment(os.environ), [theirs.fileno()])
         theirs.close()
         hashing.share(tree.first_process(), ours)
-        return Meter()
+        return CopyMeter(self.notebook.scratch.inputs)
 
     def write_task(self, task: Assignment) -> Path:
         notebook = self.notebook

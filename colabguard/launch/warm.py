@@ -19,6 +19,7 @@ from colabguard.child.assignment import Assignment
 from colabguard.child.preloading import Preload, package_of
 from colabguard.child.spawned_shell import ShellRecipe
 from colabguard.launch import template
+from colabguard.launch.copies import CopyMeter
 from colabguard.launch.spawn import Spawn, python
 from colabguard.launch.template import Reply, Request
 from colabguard.records.run import Job
@@ -53,7 +54,7 @@ class Warm(Spawn):
             lambda descriptors: _template.fork(request, [theirs.fileno(), *descriptors], self._is_patient)
         )
         if self._was_warm:
-            return Meter(shares_pages=True, origin=_template.pid)
+            return CopyMeter(self.notebook.scratch.inputs, shares_pages=True, origin=_template.pid)
         return super().start(tree, task, ours, theirs, stack)
 
     def close(self) -> None:

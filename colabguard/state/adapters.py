@@ -119,6 +119,16 @@ class Adapters:
         self.settings: dict[str, Setting] = {}
         # Called before the state is read, to flush what is buffered in writers.
         self.flushers: list[Callable[[], object]] = []
+        self.stored = ""  # see storing()
+
+    @contextlib.contextmanager
+    def storing(self, what: str) -> Iterator[None]:
+        """Meanwhile, the "positions" of objects or their "digests" are to be those that a released checkpoint has."""
+        before, self.stored = self.stored, what
+        try:
+            yield
+        finally:
+            self.stored = before
 
     def setting(self, name: str, get: Callable[[], Any], put: Callable[[Any], object], *, random: bool = False) -> None:
         """Add a setting. `name` is "module:what". It is read and applied only once that module is imported."""

@@ -22,13 +22,14 @@ import xxhash
 
 from colabguard.records import secrets
 from colabguard.state import masks
-from colabguard.state.memory import CHUNK, Bytes, Span, memory_at, merge
+from colabguard.state.memory import CHUNK, PAGE, Bytes, Span, memory_at, merge
 
 VERSION = 1
 _MAGIC = b"colabguard-state"
 _FOOTER = struct.Struct(f"<QQ{len(_MAGIC)}s")
 _ALIGNMENT = 64
 _WORTH_MAPPING = 2**20  # smaller buffers are copied, so that they own their memory and can be resized
+_MOST_COPIED = 16 * 2**20  # of those, after which only the tiny ones are
 
 Piece = tuple[int, int, int]  # offset, size, hash
 
@@ -102,7 +103,7 @@ class Archive:
         self.path = source if isinstance(source, Path) else Path(os.devnull)
         self._file = open(source, "rb") if isinstance(source, Path) else source  # noqa: SIM115
         self.close = weakref.finalize(self, self._file.close)
-        self._mapped = mapped
+        self._mapped, self._copied = mapped, 0
         self._segments: dict[int, memoryview] = {}
         try:
             index = self._read_index()
@@ -133,11 +134,19 @@ class Archive:
     def bytes_of(self, number: int) -> Bytes:
         begin, whole, offset, size, overlaps = self._layout[number]
         stored = _Stored(self, begin + offset, size)
-        if self._mapped and (overlaps or size >= _WORTH_MAPPING):
+        if self._mapped and (overlaps or size >= (_WORTH_MAPPING if self._copied < _MOST_COPIED else PAGE)):
             stored.shared = self._mapping[begin + offset : begin + offset + size]
         elif overlaps:
             stored.shared = self._segment(begin, whole)[offset : offset + size]
+        else:
+            self._copied += size
         return stored
+
+    def buffer_of(self, number: int, writable: bool) -> memoryview:
+        begin, whole, offset, size, _ = self._layout[number]
+        segment = self._mapping[begin : begin + whole] if self._mapped else self._segment(begin, whole)
+        view = segment[offset : offset + size]
+        return view if writable else view.toreadonly()
 
     def forget_segments(self) -> None:
         self._segments.clear()

@@ -122,7 +122,7 @@ class Baseline:
     def fingerprints(self) -> list[int]:
         """For each object, a digest of its state that another kernel would compute alike. Take them before the cell."""
         digester = Digester(self.refer)
-        with self._digesting():
+        with registry.adapters().storing("digests"), self._digesting():
             return [
                 digester.of_parts(self._held(*each, digester)) for each in zip(self.table, self.states, strict=True)
             ]

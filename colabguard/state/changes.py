@@ -67,7 +67,7 @@ def write(
     while True:
         with tempfile.SpooledTemporaryFile(SPOOL if isinstance(path, Path) else 0) as payload:
             try:
-                spans = _dump(payload, baseline, entries, lost, flat)
+                spans = _dump(payload, baseline, entries, lost, flat, is_checkpoint=present is not None)
             except RecursionError:
                 flat = True
                 continue
@@ -92,7 +92,7 @@ def _spare_handles(entries: list[Entry], inputs: Inputs, lost: dict[str, str]) -
 
 
 def _dump(
-    payload: Any, baseline: Baseline, entries: list[Entry], lost: dict[str, str], flat: bool
+    payload: Any, baseline: Baseline, entries: list[Entry], lost: dict[str, str], flat: bool, is_checkpoint: bool
 ) -> list[Span] | None:
     spans = Spans()
 
@@ -102,6 +102,8 @@ def _dump(
         return spans.refer(obj) if issubclass(type(obj), Span) else stored_names.refer(obj)
 
     pickler = Pickler(payload, baseline.home.namespace, refer, flat=flat, tidy=True)
+    if not is_checkpoint:  # there, secrets are masked only within the stream
+        pickler.refer_to_buffer = spans.refer_to_buffer
     for number, entry in enumerate(entries):
         pickler.problems.clear()
         if what := pickler.try_dump(entry):

@@ -9,6 +9,7 @@ from __future__ import annotations
 import bisect
 import contextlib
 import itertools
+import pickle
 import re
 import sys
 import tempfile
@@ -26,7 +27,7 @@ from colabguard.state.pickling import NO_IDENTITY, Lost, Nowhere, Pickler, Spans
 from colabguard.state.reach import Reach
 from colabguard.state.scopes import Key
 from colabguard.state.unpickling import unpickler
-from colabguard.system import faults, libraries
+from colabguard.system import faults, libraries, memory
 from colabguard.system.colab import KERNEL_CALLS
 
 _STAR_IMPORT = re.compile(r"\bfrom +([\w.]+) +import *\*")
@@ -77,6 +78,7 @@ class Inputs:
     bulk: Bulk = field(default_factory=Bulk)  # containers that are left out of the table
     held: set[Key] = field(default_factory=set)  # those of the variables sent that were found in a library
     withheld: list[Key] = field(default_factory=list)  # assigned attributes of frameworks that the cell does not use
+    too_large: str | None = None  # there was no room to go through this variable, so nothing is listed
     as_stored: Inputs | None = None  # the same variables, where the checkpoint to go on from numbers them otherwise
 
     def by_variable(self) -> Iterator[tuple[Key, range]]:
@@ -101,11 +103,12 @@ def survey(
     *,
     lasting: bool = False,
     held: Sequence[Key] = (),
+    limit: int | None = None,
 ) -> Inputs:
     """Find what the cell reaches and, given a path, write it there. `extra` is sent where its module is reached.
 
     `held` is what libraries hold of the user's. `lasting` checkpoints may meet another kernel, which knows an
-    object only by its position in the table.
+    object only by its position in the table. Pickling may copy data, for which `limit` stands for the free RAM.
     """
     skipped: dict[Key, str] = {}
     flat = False
@@ -117,8 +120,11 @@ def survey(
         ):
             walk = _Walk(home, reach, payload, skipped, flat, text_file, in_bulk=not (path or lasting))
             try:
-                if not walk.run(extra, held, magics):
-                    continue  # the stream broke off in a variable, so start again without that one
+                with memory.bounded(limit), registry.adapters().storing("positions" * lasting):
+                    if not walk.run(extra, held, magics):
+                        continue  # the stream broke off in a variable, so start again without that one
+            except MemoryError:
+                return Inputs(scopes=[scopes.NOTEBOOK], too_large=scopes.label(walk._variable))
             except RecursionError:
                 if flat:
                     raise
@@ -193,6 +199,8 @@ class _Pickler(Pickler):
             return self._refer(obj)
         if cls is frozenset:
             self.sets[id(obj)] = obj
+        elif cls is pickle.PickleBuffer:
+            return self.refer_to_buffer(obj)
         is_large = texts.is_costly(obj) if cls is str else cls is tuple and len(obj) >= bulk.LONG
         return self.refer_to_value(obj) if is_large else None
 
@@ -217,6 +225,8 @@ class _Walk:
         self._spans = Spans()
         self._pickler = _Pickler(payload, home.namespace, self._refer, flat=flat, dry=not text_file, knows=self._knows)
         self._pickler.refer_to_value = self._refer_to_value
+        if text_file:
+            self._pickler.refer_to_buffer = self._spans.refer_to_buffer
         self._inputs = Inputs(scopes=[scopes.NOTEBOOK, scopes.LOGGERS, scopes.MAGICS], settings=settings.read())
         self._modules = self._inputs.modules
         self._needed: deque[Key] = deque((scopes.NOTEBOOK, name) for name in sorted(reach.reads))

@@ -6,6 +6,7 @@ Sharing is told from addresses, so views, `torch.from_numpy` and `.numpy()` need
 from __future__ import annotations
 
 import ctypes
+import pickle
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import Any
@@ -13,6 +14,7 @@ from typing import Any
 import xxhash
 
 CHUNK = 4 * 2**20  # the unit of hashing, and so of what is sent again
+PAGE = 4096
 
 
 def memory_at(address: int, size: int, owner: object = None) -> memoryview:
@@ -53,6 +55,18 @@ class Span:
         if 0 < self.size <= CHUNK:  # most are small, and there may be very many
             return [xxhash.xxh3_64_intdigest(self.read(0, self.size))]
         return [xxhash.xxh3_64_intdigest(chunk) for _, chunk in self.chunks()]
+
+
+def span_of_buffer(buffer: pickle.PickleBuffer) -> Span | None:
+    """The memory that an object hands to pickle, as Arrow's do. None if it is small, or not in one piece."""
+    with memoryview(buffer) as view:
+        if view.nbytes < PAGE or not view.c_contiguous:
+            return None
+        fields = (ctypes.c_void_p * 16)()  # a Py_buffer, which begins with the address
+        ctypes.pythonapi.PyObject_GetBuffer(ctypes.py_object(buffer), fields, 0)
+        address = fields[0] or 0
+        ctypes.pythonapi.PyBuffer_Release(fields)
+        return Span(view.obj, address, view.nbytes, not view.readonly)
 
 
 class DeviceSpan(Span):

@@ -22,7 +22,7 @@ import cloudpickle
 
 from colabguard.state import adapters, classes, natives, omissions, registry
 from colabguard.state.leftovers import is_spent
-from colabguard.state.memory import Span
+from colabguard.state.memory import Span, span_of_buffer
 from colabguard.state.rebuilding import Call, fill, set_attributes
 from colabguard.system import places
 
@@ -86,6 +86,7 @@ class Pickler(cloudpickle.Pickler):
         self.problems: list[str] = []
         self.definitions: list[Any] = []  # the functions, classes and modules met, for the caller to follow
         self.sets: dict[int, Any] = {}  # those met, by id, for the caller to send their order
+        self.refer_to_buffer: Callable[[Any], Any] = lambda _: None
         self._namespace = namespace
         self._refer = refer
         self._reducer_for = registry.adapters().reducers.lookup()
@@ -123,6 +124,8 @@ class Pickler(cloudpickle.Pickler):
         cls = type(obj)
         if cls is set or cls is frozenset:
             self.sets[id(obj)] = obj
+        elif cls is pickle.PickleBuffer:
+            return self.refer_to_buffer(obj)
         return None if cls in NO_IDENTITY else self._refer(obj)
 
     def reducer_override(self, obj: Any) -> Any:
@@ -324,3 +327,8 @@ class Spans:
     def refer(self, span: Span) -> tuple[str, int]:
         self.all.append(span)
         return "span", len(self.all) - 1
+
+    def refer_to_buffer(self, buffer: pickle.PickleBuffer) -> tuple[str, int, bool] | None:
+        """Within the stream, it would be copied on arrival."""
+        span = span_of_buffer(buffer)
+        return ("buffer", self.refer(span)[1], span.writable) if span else None

@@ -26,6 +26,8 @@ class _Resolving:
         kind = pid[0] if type(pid) is tuple else None
         if kind == "ours":
             return stored_names.find(pid[1])
+        if kind == "buffer":
+            return self.archive.buffer_of(*pid[1:])
         return self.archive.bytes_of(pid[1]) if kind == "span" else self.resolve(pid)
 
     def find_class(self, module: str, name: str) -> Any:

@@ -2,19 +2,40 @@
 
 from __future__ import annotations
 
+import contextlib
 import ctypes
+import os
 import shutil
+from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
 
 from colabguard.system import cgroups
 from colabguard.system.procfs import number, read
 
+_SPARE = 256 * 2**20
+
 
 def trim_heap() -> None:
     """Give the system what glibc keeps of this process's freed memory."""
     if trim := getattr(ctypes.CDLL(None), "malloc_trim", None):
         trim(0)
+
+
+@contextlib.contextmanager
+def bounded(limit: int | None = None) -> Iterator[None]:
+    """Meanwhile, this process gets a MemoryError where it would take more than is free, or far more than `limit`."""
+    import resource  # Windows lacks it
+
+    room = max(min(SystemMemory().available() - _SPARE, limit or 2**62), _SPARE)
+    room += 2**24 * (os.cpu_count() or 1)  # threads' stacks count though they take no RAM, and a refused one aborts
+    before = resource.getrlimit(resource.RLIMIT_DATA)
+    if (mapped := number(read("/proc/self/status"), b"VmData:")) and before[0] == resource.RLIM_INFINITY:
+        resource.setrlimit(resource.RLIMIT_DATA, (1024 * mapped + room, before[1]))
+    try:
+        yield
+    finally:
+        resource.setrlimit(resource.RLIMIT_DATA, before)
 
 
 @dataclass(frozen=True)
