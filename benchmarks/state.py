@@ -1,8 +1,9 @@
 """What it costs to get variables into a guarded cell and its changes out, in a real kernel.
 
-    python benchmarks/state.py [--rounds N] [--gigabytes G] [--scale S] [--only-rows]
+    python benchmarks/state.py [--rounds N] [--gigabytes G] [--scale S] [--only rows|reading|small|growth]
 
-The things compared take turns, and each figure is a median with its range. It needs Linux, NumPy, and free RAM and
+The things compared take turns, and each figure is a median with its range. It needs Linux, NumPy, PyTorch, pandas,
+datasets and Pillow, and free RAM and
 temporary disk space of about 1.5 times --gigabytes. The exit status is 1 if a target is missed.
 """
 
@@ -15,7 +16,7 @@ import sys
 import tempfile
 import threading
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from pathlib import Path
 
 sys.path.insert(0, str(Path(__file__).parents[1] / "tests"))
@@ -41,12 +42,47 @@ KINDS: dict[str, tuple[int, Callable[[int], str], Callable[[int], str]]] = {
     ),
     "bytes": (50_000_000, lambda n: f"data = np.ones({n}, 'u1')", lambda _: "data += 1"),
 }
+# name -> a set-up that defines make(bytes), and a cell that reads all of {data}
+TEXT = """
+import pyarrow as pa
+def table(size):
+    chunks = [pa.array([f"{n} {i:0495}" for i in range(1000)], pa.large_string()) for n in range(size // 500_000 + 1)]
+    return pa.table({"text": pa.chunked_array(chunks)})
+"""
+READ = {
+    "arrays": (
+        "make = lambda size: [np.ones(size // 1000 + 1, 'u1') for _ in range(1000)]",
+        "total = sum(int(each.max()) for each in {data})",
+    ),
+    "tensors": (
+        "import torch\nmake = lambda size: torch.ones(size, dtype=torch.uint8)",
+        "total = int({data}.max())",
+    ),
+    "a frame": (
+        f"{TEXT}import pandas as pd\n"
+        "make = lambda size: pd.DataFrame(dict(text=pd.arrays.ArrowExtensionArray(table(size)[0])))",
+        "total = int({data}.text.str.endswith('7').sum())",
+    ),
+    "a dataset": (
+        f"""{TEXT}import datasets
+def make(size):
+    with pa.ipc.new_stream(f"{{size}}.arrow", (rows := table(size)).schema) as file:
+        file.write_table(rows)
+    return datasets.Dataset.from_file(f"{{size}}.arrow")""",
+        "total = sum(len(rows['text']) for rows in {data}.iter(1000))",
+    ),
+}
+SMALL = {
+    "pictures": "from PIL import Image\ndata = [Image.new('RGB', (32, 32), i) for i in range({n})]",
+    "arrays": "data = [np.full((8, 8), i) for i in range({n})]",
+}
+SMALL_COUNT, SMALL_TARGET = 200_000, 0.2
 ROW = "import numpy as np\nclass Row:\n    def __init__(self, value):\n        self.value = value"
 
 
 def timed(kernel: Kernel, cell: str, start: str) -> float:
     began = time.perf_counter()
-    kernel.guard(cell, f"--start {start}")
+    kernel.guard(cell, f"--start {'auto' if start == 'warm' else start}")
     seconds = time.perf_counter() - began
     used = kernel.last_run()["attempts"][0]["start"]
     if used != start:
@@ -107,6 +143,48 @@ def large_arrays(kernel: Kernel, rounds: int, size: int) -> list[bool]:
     ]
 
 
+@contextlib.contextmanager
+def new_kernel(start: str) -> Iterator[Kernel]:
+    with tempfile.TemporaryDirectory() as root, contextlib.closing(Kernel(root)) as kernel:
+        kernel.ok(ROW)
+        with kernel.unforkable() if start == "warm" else contextlib.nullcontext():
+            yield kernel
+
+
+def reading(rounds: int, largest: int, kind: str, start: str) -> list[bool]:
+    """What a cell that reads the data adds, beyond the same cell on next to none."""
+    set_up, cell = READ[kind]
+    met = []
+    with new_kernel(start) as kernel:
+        kernel.ok(f"{set_up}\nlittle = make(1)")
+        timed(kernel, cell.format(data="little"), start)  # it imports the guard, and makes the template
+        for size in (largest // 10, largest):
+            kernel.ok(f"data = None\ndata = make({size})")
+            shares = []
+            for _ in range(rounds):
+                (_, base), (_, peak) = (with_peak(kernel, cell.format(data=name), start) for name in ("little", "data"))
+                shares.append(100 * max(peak - base, 0) / size)
+            met.append(judge(f"Reading {size / 1e9:g} GB of {kind}, {start}: RAM added", shares, 100 * RAM_TARGET, "%"))
+    return met
+
+
+def small_objects(rounds: int, count: int, kind: str, start: str) -> bool:
+    """Against pickling them one by one, as is done where there are only a few."""
+    with new_kernel(start) as kernel:
+        kernel.ok(SMALL[kind].format(n=count))
+        kernel.ok("from colabguard.state import packing\nfew, many = data[0].copy(), packing.MANY")
+        timed(kernel, "few;", start)
+        pairs = []
+        for _ in range(rounds):
+            pairs.append([])
+            for many in ("many", count):
+                kernel.ok(f"packing.MANY = {many}")
+                pairs[-1].append(timed(kernel, "total = len(data)", start))
+    packed, singly = (statistics.median(side) for side in zip(*pairs, strict=True))
+    what = f"{count:,} small {kind}, {start}: {packed:.1f} s against {singly:.1f}"
+    return judge(what, [a / b for a, b in pairs], SMALL_TARGET, "x")
+
+
 def rows_cost(in_bulk: bool) -> tuple[float, float]:
     """CPU seconds of the kernel and all below it, and the GB that they add. In a new kernel, whose heap is full."""
     with tempfile.TemporaryDirectory() as root, contextlib.closing(Kernel(root)) as kernel:
@@ -149,10 +227,16 @@ def main() -> int:
     parser.add_argument("--rounds", type=int, default=3)
     parser.add_argument("--gigabytes", type=float, default=2)
     parser.add_argument("--scale", type=float, default=1, help="of the sizes that are compared with ten times as much")
-    parser.add_argument("--only-rows", action="store_true", help="only the cell that counts two million dicts")
+    parser.add_argument("--only", choices=("rows", "reading", "small", "growth"))
     options = parser.parse_args()
-    met = many_rows(options.rounds)
-    if options.only_rows:
+    met = many_rows(options.rounds) if options.only in (None, "rows") else []
+    for start in ("fork", "warm"):
+        for kind in READ if options.only in (None, "reading") else ():
+            met += reading(options.rounds, int(options.gigabytes * 1e9), kind, start)
+        for kind in SMALL if options.only in (None, "small") else ():
+            counts = (int(SMALL_COUNT * options.scale / part) for part in (10, 1))
+            met += [small_objects(options.rounds, count, kind, start) for count in counts]
+    if options.only not in (None, "growth"):
         return 0 if all(met) else 1
     with tempfile.TemporaryDirectory() as root, contextlib.closing(Kernel(root)) as kernel:
         kernel.ok(ROW)

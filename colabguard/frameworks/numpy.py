@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import itertools
+import marshal
 import math
 import mmap
 import os
@@ -11,7 +12,7 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from colabguard.state.adapters import FROZEN, Adapters, Patcher, Restorer, Unchanging, Unmovable, blocks
+from colabguard.state.adapters import FROZEN, Adapters, Packer, Patcher, Restorer, Unchanging, Unmovable, blocks
 
 if TYPE_CHECKING:
     from colabguard.state.memory import Bytes, Span
@@ -24,6 +25,7 @@ def adapt(adapters: Adapters) -> None:
     adapters.patchers["numpy.ma.core.MaskedConstant"] = FROZEN
     for archive in ("numpy.lib.npyio.NpzFile", "numpy.lib._npyio_impl.NpzFile"):
         adapters.reducers[archive], adapters.patchers[archive] = _reduce_archive, FROZEN
+    adapters.packers[np.ndarray] = Packer(_pack, _unpack, _put_packed, _fits)
     adapters.spans[np.ndarray] = _span
     adapters.patchers[np.ndarray] = Patcher(_capture, _apply, shallow=True)
     adapters.patchers[np.dtype] = adapters.patchers[np.generic] = adapters.patchers[np.ufunc] = FROZEN
@@ -55,6 +57,27 @@ def _elements(array: Any) -> Iterator[Any]:
     for block in blocks(array):
         flat = np.ascontiguousarray(block).reshape(-1)
         yield flat.tolist() if flat.dtype.hasobject else flat.view(np.uint8).data
+
+
+def _fits(array: Any) -> bool:
+    """A larger one is better mapped."""
+    is_small = type(array) is np.ndarray and array.nbytes < 4096 and array.dtype.kind in "biufc"
+    return is_small and array.flags.owndata and array.flags.carray
+
+
+def _pack(array: Any) -> bytes | None:
+    return marshal.dumps((array.shape, array.dtype.str, array.tobytes()), 2) if _fits(array) else None
+
+
+def _unpack(data: Any) -> Any:
+    return np.ndarray(*marshal.loads(data)).copy()
+
+
+def _put_packed(array: Any, data: bytes) -> None:
+    new = np.ndarray(*marshal.loads(data))
+    if (array.shape, array.dtype) != (new.shape, new.dtype):
+        array.dtype, array.shape = new.dtype, new.shape
+    array[...] = new
 
 
 def _raw(array: Any) -> Any:

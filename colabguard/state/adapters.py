@@ -32,6 +32,20 @@ class Patcher:
 
 
 @dataclass(frozen=True)
+class Packer:
+    """A quick way for a small object of which notebooks hold very many: all of it as bytes, with no pickle.
+
+    `pack` gives None for one that holds other objects, and `fits` tells that beforehand. `put` makes a living object
+    what the bytes say.
+    """
+
+    pack: Callable[[Any], bytes | None]
+    unpack: Callable[[Any], Any]
+    put: Callable[[Any, bytes], None]
+    fits: Callable[[Any], bool]
+
+
+@dataclass(frozen=True)
 class Restorer:
     """How a resumable loop saves an object whole, and puts that into the one which a later attempt has made anew."""
 
@@ -101,6 +115,7 @@ class Adapters:
         self.reducers = ByType()
         # A Patcher, FROZEN or ATTRIBUTES. Without one, a change is found through the reducer and set as a state.
         self.patchers = ByType()
+        self.packers = ByType()
         self.restorers = ByType()
         # obj -> the values and memoryviews that its data consists of, for digests.py. Without one, its attributes.
         self.contents = ByType()

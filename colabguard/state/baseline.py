@@ -18,12 +18,14 @@ from colabguard.state.adapters import ATTRIBUTES, Patcher
 from colabguard.state.digests import Digester, fingerprint_code
 from colabguard.state.inputs import Home, Inputs
 from colabguard.state.memory import CHUNK, Excerpt, Span, merge
+from colabguard.state.packing import Packed
 from colabguard.state.patchers import REDUCED, same
 from colabguard.state.pickling import Pickler, describe, no_collection
 from colabguard.state.scopes import Key
 from colabguard.system import faults
 
 _MISSING = object()
+_UNREAD: list[Any] = []  # the states of a packed object
 
 
 @dataclass
@@ -46,10 +48,16 @@ class Baseline:
         self._replaced: dict[int, int] = {}  # id -> position, of objects that cannot be patched and go back anew
         self._modules = set(sys.modules)
         self._patchers_for = patchers.lookup()
+        self._packed, self._is_packed = Packed(self.table, inputs.packed, inputs.noted), bytearray(len(self.table))
+        for position in inputs.packed:
+            self._is_packed[position] = True
         self.regions = self._find_regions()
         self._index_regions()
         with self._digesting():
-            self.states = [[self._state(obj, each) for each in self._patchers_for(obj)] for obj in self.table]
+            self.states = [
+                _UNREAD if is_packed else [self._state(obj, each) for each in self._patchers_for(obj)]
+                for obj, is_packed in zip(self.table, self._is_packed, strict=True)
+            ]
         self.variables = {
             (scope, name): value
             for scope in inputs.scopes
@@ -74,7 +82,17 @@ class Baseline:
                 offset = obj.address - region.span.address
                 if offset + obj.size <= region.span.size:
                     return "within", region.anchor, offset, obj.size
+            if self.inputs.packed and (within := self._within_packed(obj)):
+                return within
         return self._names.get(id(obj))
+
+    def _within_packed(self, span: Span) -> Any:
+        """The cell may have taken a view of a packed array."""
+        position = self._positions.get(id(getattr(span.owner, "base", None)))
+        if position is None or not self._is_packed[position] or id(self.table[position]) in self._replaced:
+            return None
+        whole = registry.adapters().span_of(self.table[position])
+        return ("within", position, span.address - whole.address, span.size) if whole else None
 
     def differences(self, assigned: list[Key]) -> Iterator[tuple[Any, ...]]:
         """Every change, as (kind, where, *values). `assigned` are attributes of libraries that the cell may set."""
@@ -83,6 +101,7 @@ class Baseline:
         self._replaced = {}
         self._drop_moved_regions()
         with self._digesting():
+            repacked = list(self._packed_changes())
             while True:  # an object that goes back anew changes those that hold it
                 replaced = len(self._replaced)
                 patches = list(self._patches())
@@ -91,6 +110,7 @@ class Baseline:
         yield from self._variables(assigned)
         yield from (("replace", position, self.table[position]) for position in self._replaced.values())
         yield from patches
+        yield from repacked
         yield from self.inputs.bulk.changes(self._holds_replaced if self._replaced else None)
         for region in self.regions:
             if region.span.writable:
@@ -103,6 +123,7 @@ class Baseline:
     def everything(self) -> Iterator[tuple[Any, ...]]:
         """The whole state as changes, so that applying them later undoes what came between."""
         yield "rewind", None
+        yield from (("packed", position, data) for position, data in self._packed.all() if data)
         with self._digesting():
             for position, (obj, states) in enumerate(zip(self.table, self.states, strict=True)):
                 for number, (patcher, state) in enumerate(zip(self._patchers_for(obj), states, strict=False)):
@@ -190,6 +211,16 @@ class Baseline:
                 elif patcher is not REDUCED and self._differs(old, new):
                     yield "patch", position, number, new if patcher.shallow else patcher.capture(obj)
 
+    def _packed_changes(self) -> Iterator[tuple[Any, ...]]:
+        for position, data in self._packed.changed():
+            obj = self.table[position]
+            if data is not None:
+                yield "packed", position, data
+            elif self._patchers_for(obj) == (REDUCED,):
+                yield "state", position, *self._reduced(obj)[1:], []
+            else:
+                self._replaced[id(obj)] = position
+
     def _differs(self, old: Any, new: Any) -> bool:
         return not same(old, new) or (bool(self._replaced) and self._holds_replaced((new,)))
 
@@ -260,7 +291,9 @@ class Baseline:
 
     def _spans(self) -> dict[int, Span]:
         span_for = registry.adapters().spans.lookup()
-        found = ((position, span_for(type(obj))) for position, obj in enumerate(self.table))
+        found = (
+            (position, span_for(type(obj))) for position, obj in enumerate(self.table) if not self._is_packed[position]
+        )
         return {position: span for position, find in found if find and (span := find(self.table[position]))}
 
     def _find_regions(self) -> list[Region]:

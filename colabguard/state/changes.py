@@ -147,6 +147,7 @@ class Decoded:
 
     def __init__(self, source: archive.Archive, inputs: Inputs, home: Home) -> None:
         self._source, self._inputs, self._home = source, inputs.as_stored or inputs, home
+        self._packer_for = registry.adapters().packers.lookup()
         self.outcome = Outcome(lost=dict(source.meta["lost"]))
         # A module that the cell imported may be found only by the path, directory and environment that it set.
         with _surroundings(source.meta["process"]), scopes.muted():
@@ -229,6 +230,8 @@ class Decoded:
             patchers_for(obj)[values[0]].apply(obj, values[1])
         elif kind == "contents":
             bulk.put(values[0])
+        elif kind == "packed":
+            self._packer_for(type(obj)).put(obj, values[0])
         elif kind == "order":
             set_order.restore(values[0])
         elif kind == "rewind":

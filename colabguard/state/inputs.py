@@ -20,7 +20,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import IO, Any
 
-from colabguard.state import archive, bulk, holdings, registry, scopes, set_order, settings, texts
+from colabguard.state import archive, bulk, holdings, packing, registry, scopes, set_order, settings, texts
 from colabguard.state.bulk import Bulk
 from colabguard.state.memory import DeviceSpan, Span
 from colabguard.state.pickling import NO_IDENTITY, Lost, Nowhere, Pickler, Spans, no_collection
@@ -78,6 +78,8 @@ class Inputs:
     bulk: Bulk = field(default_factory=Bulk)  # containers that are left out of the table
     held: set[Key] = field(default_factory=set)  # those of the variables sent that were found in a library
     withheld: list[Key] = field(default_factory=list)  # assigned attributes of frameworks that the cell does not use
+    packed: list[int] = field(default_factory=list)  # the positions of the objects that a Packer reads
+    noted: dict[int, int] = field(default_factory=dict)  # what those were as they arrived, by id
     too_large: str | None = None  # there was no room to go through this variable, so nothing is listed
     as_stored: Inputs | None = None  # the same variables, where the checkpoint to go on from numbers them otherwise
 
@@ -116,9 +118,10 @@ def survey(
     while True:
         with (
             tempfile.TemporaryFile(dir=path.parent) if path else Nowhere() as payload,
-            open(texts.beside(path), "wb") if path else contextlib.nullcontext() as text_file,
+            open(texts.beside(path), "wb", 2**20) if path else contextlib.nullcontext() as text_file,
         ):
             walk = _Walk(home, reach, payload, skipped, flat, text_file, in_bulk=not (path or lasting))
+            walk.packing = None if lasting else packing.Chooser(walk._texts)
             try:
                 with memory.bounded(limit), registry.adapters().storing("positions" * lasting):
                     if not walk.run(extra, held, magics):
@@ -133,7 +136,17 @@ def survey(
             inputs, spans, kept = walk.finish()
             if path and not inputs.unmovable:
                 meta = {"kept": kept, "ends": list(inputs.ends.values()), "held": list(inputs.held)}
-                archive.write(path, payload, spans, {**meta, "withheld": inputs.withheld})
+                archive.write(
+                    path,
+                    payload,
+                    spans,
+                    {
+                        **meta,
+                        "withheld": inputs.withheld,
+                        "packed": inputs.packed,
+                        "kinds": list(walk.packing.kinds if walk.packing else ()),
+                    },
+                )
             return inputs
 
 
@@ -154,7 +167,8 @@ def listed_again(inputs: Inputs, home: Home) -> Inputs:
 def load(path: Path, home: Home) -> tuple[Inputs, dict[str, Any]]:
     """In a spawned process: put the variables in place. Returns the twin of the kernel's table, and the magics."""
     source = archive.Archive(path, mapped=True)
-    text_at = texts.reader(texts.beside(path))
+    noted: dict[int, int] = {}
+    text_at = texts.reader(texts.beside(path), packing.unpackers(source.meta["kinds"], noted))
     reader = unpickler(source, lambda key: text_at(key) if type(key) is int else home.find(key))
     keys, held = [], source.meta["held"]
     while (key := reader.load()) is not None:
@@ -179,7 +193,9 @@ def load(path: Path, home: Home) -> tuple[Inputs, dict[str, Any]]:
     holdings.refresh()
     table = [objects[position] for position in source.meta["kept"]]
     ends, withheld = dict(zip(keys, source.meta["ends"], strict=True)), list(map(tuple, source.meta["withheld"]))
-    return Inputs(table, ends, names, held=set(map(tuple, held)), withheld=withheld), magics
+    return Inputs(
+        table, ends, names, held=set(map(tuple, held)), withheld=withheld, packed=source.meta["packed"], noted=noted
+    ), magics
 
 
 def _is_orphan(key: Key) -> bool:
@@ -217,6 +233,7 @@ class _Walk:
         in_bulk: bool,
     ) -> None:
         self._texts, self._in_bulk = texts.Writer(text_file) if text_file else None, in_bulk
+        self.packing: packing.Chooser | None = None
         self._variable: Key = (scopes.NOTEBOOK, "")
         self._home, self._reach, self._skipped = home, reach, skipped
         self._payload: IO[bytes] = payload
@@ -240,6 +257,14 @@ class _Walk:
         if obj is self._pickler.attributes:  # its owner is compared, which covers it
             self._pickler.attributes = None
             return None
+        if chooser := self.packing:
+            if packer := chooser.packer_for(type(obj)):
+                if id(obj) in self._objects:
+                    return chooser.chosen.get(id(obj))
+                self._objects[id(obj)] = obj
+                return chooser.refer(obj, packer)
+            if type(obj) is list and len(obj) >= bulk.LONG and not self._knows(obj):
+                chooser.look_at(obj)
         if issubclass(type(obj), Span):
             return self._spans.refer(obj)
         if name := self._names.get(id(obj)):
@@ -301,6 +326,8 @@ class _Walk:
         self._pickler.sets.clear()
         self._pickler.attributes = self._pickler.trial = None
         del self._pickler, self._objects, self._texts
+        if self.packing:
+            self.packing.writer = None
         owners = {id(span.owner) for span in spans}
         _drop_temporaries(objects, owners)
         kept = [position for position, obj in enumerate(objects) if obj is not None]
@@ -308,6 +335,8 @@ class _Walk:
         inputs.modules.update(scope.partition(":")[0] for scope, _ in inputs.held)
         inputs.table = [objects[position] for position in kept]
         inputs.ends = {key: bisect.bisect_left(kept, end) for key, end in inputs.ends.items()}
+        if chosen := self.packing and self.packing.chosen:
+            inputs.packed = [position for position, obj in enumerate(inputs.table) if id(obj) in chosen]
         inputs.parkable = [(number, span) for number, span in enumerate(spans) if isinstance(span, DeviceSpan)]
         return inputs, spans, kept
 

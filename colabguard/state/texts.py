@@ -1,4 +1,4 @@
-"""Strings that travel in a file beside the inputs.
+"""Strings and packed objects that travel in a file beside the inputs.
 
 To pickle a string, Python makes a whole copy of it in UTF-8. Unless it is ASCII, the string then keeps that copy.
 """
@@ -10,10 +10,11 @@ import mmap
 import struct
 from collections.abc import Callable
 from pathlib import Path
-from typing import IO
+from typing import IO, Any
 
 _PIECE = 2**20
 _SIZE = struct.Struct("<Q")
+_KIND = 48  # the bits of a size; those above it are 0 for a string
 
 
 def is_costly(text: str) -> bool:
@@ -29,7 +30,7 @@ class Writer:
         self._file = file
         self._end = 0
         self._ends: dict[int, int] = {}  # by id
-        self._texts: list[str] = []  # kept alive, so that no other string gets that id
+        self._texts: list[Any] = []  # kept alive, so that nothing else gets that id
 
     def add(self, text: str) -> int:
         """The number that the reader knows it by: where it ends, and its size stands."""
@@ -41,13 +42,20 @@ class Writer:
             self._texts.append(text)
         return self._ends[id(text)]
 
+    def add_packed(self, data: bytes, kind: int) -> int:
+        """The same for an object. `kind` counts from 1, and says which packer reads it."""
+        self._end += self._file.write(data + _SIZE.pack(len(data) | kind << _KIND))
+        return self._end - _SIZE.size
 
-def reader(path: Path) -> Callable[[int], str]:
+
+def reader(path: Path, unpacker: Callable[[int], Callable[[Any], Any]]) -> Callable[[int], Any]:
     with open(path, "rb") as file:
         data = memoryview(mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ) if path.stat().st_size else b"")
 
     @functools.cache
-    def read(end: int) -> str:
-        return str(data[end - _SIZE.unpack_from(data, end)[0] : end], "utf-8", "surrogatepass")
+    def read(end: int) -> Any:
+        kind, size = divmod(_SIZE.unpack_from(data, end)[0], 1 << _KIND)
+        part = data[end - size : end]
+        return unpacker(kind)(part) if kind else str(part, "utf-8", "surrogatepass")
 
     return read
