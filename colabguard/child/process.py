@@ -10,6 +10,7 @@ import pickle
 import random
 import signal
 import socket
+import sys
 import threading
 import time
 import traceback
@@ -83,6 +84,7 @@ class _Child:
         signal.signal(signal.SIGTERM, signal.SIG_DFL)
         signal.pthread_sigmask(signal.SIG_UNBLOCK, {signal.SIGINT})
         self._home = Home(shell.user_ns, shell, streams.take_over())
+        self._streams = sys.stdout, sys.stderr
         self._imports = ImportWatcher()
         self._relay = Relay(shell, self._call, self._imports)
 
@@ -181,6 +183,8 @@ class _Child:
                 f"The thread {working[0].name!r} goes on in the cell's process, and the notebook's variables get"
                 " nothing that it does from now on. If they should, start it in a cell of its own."
             )
+        if error is None and (sys.stdout is not self._streams[0] or sys.stderr is not self._streams[1]):
+            self._note_streams(hooks)
         self._relay.flush_figures()
         hooks.close()
         handles.flush_files()
@@ -199,6 +203,13 @@ class _Child:
         if not farewell.lingers:
             background.end_pools()
         return farewell
+
+    def _note_streams(self, hooks: probe.Probe) -> None:
+        """Libraries wrap the streams for themselves too, which nobody misses."""
+        if {"stdout", "stderr"} & self._task.cell.reach.mentions:
+            hooks.note(
+                "The cell replaced sys.stdout or sys.stderr only for itself. Do that without %%guard to keep it."
+            )
 
     def _describe(self, error: BaseException, farewell: Farewell, hooks: probe.Probe) -> None:
         hide_our_frames(error)

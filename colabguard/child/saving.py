@@ -5,6 +5,7 @@ from __future__ import annotations
 import linecache
 import os
 import sys
+import time
 from collections.abc import Callable
 from pathlib import Path
 from types import FunctionType
@@ -46,7 +47,7 @@ class Saver:
         self._earlier_cells = ["".join(linecache.getlines(file)) for file in sorted(files)]
         self._lines: list[int] = []
         self.resumed: str | None = None
-        pace = store.Pace(probe.plan.checkpoint_every, self._estimate)
+        self._pace = pace = store.Pace(probe.plan.checkpoint_every, self._estimate)
         self.loops = Loops(self._namespace, probe, pace, self._save, baseline.digest, self._left_out)
 
     def prepare(self, make_executor: Callable[[], Executor]) -> Executor:
@@ -117,7 +118,9 @@ class Saver:
         self.resumed = describe(f"line {meta['line']}", place.iterations)
 
     def _save(self, place: Place, sources: list[Any], sized: bool, floor: bool) -> None:
-        probe = self._probe
+        probe, began = self._probe, time.monotonic()
+        holdings.refresh()  # it is slow only for the libraries that the cell has imported since
+        self._pace.once = time.monotonic() - began
 
         def write(path: Path, meta: dict[str, Any], present: set[archive.Piece]) -> set[archive.Piece]:
             if foreign_threads(users_only=True):

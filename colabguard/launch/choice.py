@@ -14,7 +14,7 @@ from colabguard.launch.isolated import Isolated
 from colabguard.launch.kernel import InKernel
 from colabguard.launch.spawn import Spawn
 from colabguard.launch.warm import Warm
-from colabguard.state import bindings, claims, holdings, inputs, scopes
+from colabguard.state import bindings, claims, edits, holdings, inputs, scopes
 from colabguard.state.inputs import Home, Inputs
 from colabguard.system import libraries
 from colabguard.system.memory import trim_heap
@@ -46,6 +46,8 @@ def choose(
         sent, reason = survey(cell, home, None), f"its variables could not be written to disk ({error.strerror})"
     if sent.too_large:
         reason = reason or f"there is too little RAM for the copy of `{sent.too_large}` that isolating it takes"
+    if way.writes_inputs and "reload" not in cell.reach.mentions and (edited := edits.first_edited(sent.modules)):
+        reason = reason or f"`{edited}` was edited after it was imported, and another process would import the new code"
     if way.writes_inputs or reason:
         trim_heap()  # of what pickling took
     if reason or sent.unmovable:
@@ -71,7 +73,8 @@ def survey(cell: Cell, home: Home, path: Path | None, lasting: bool = False, lim
     cell.reach.deletes &= home.namespace.keys()
     history = getattr(home.shell.history_manager, "input_hist_parsed", [])
     holdings.refresh()
-    assigned = list(claims.assigned([*history, *_guarded_sources, cell.source], home.namespace))
+    sources = [*history, *_guarded_sources, cell.source]
+    assigned = list(claims.assigned(sources, home.namespace))
     assigned += claims.assigned_by_modules(scopes.users_modules())
     return inputs.survey(
         home,
@@ -81,6 +84,7 @@ def survey(cell: Cell, home: Home, path: Path | None, lasting: bool = False, lim
         _own_magics(cell, home.shell) if path else {},
         lasting=lasting,
         held=holdings.found(),
+        patching=claims.imported_for_effect(sources),
         limit=limit,
     )
 

@@ -93,7 +93,8 @@ def leaves_threads(tree: ast.Module, namespace: dict[str, Any]) -> bool:
         cls = namespace.get(name)
         return isinstance(cls, type) and issubclass(cls, threading.Thread) and places.is_users_class(cls)
 
-    managed = {_last_name(node.optional_vars) for node in nodes if isinstance(node, ast.withitem)}
+    items = (node for node in nodes if isinstance(node, ast.withitem))
+    managed = {_last_name(each) for item in items for each in (item.context_expr, item.optional_vars)}
     for call in calls:
         name, targets = _last_name(call), [*call.args, *(each.value for each in call.keywords)]
         if "start" in called and (

@@ -186,6 +186,7 @@ class Isolated(abc.ABC):
 def _apply(source: Archive, notebook: Notebook, run: RunRecord) -> dict[str, Any]:
     with contextlib.closing(source):  # its file is deleted, but takes up the disk while it is open
         outcome = changes.Decoded(source, notebook.sent, notebook.home).apply()
+    changes.replace_everywhere(outcome, notebook.sent.table)
     for name, what in outcome.lost.items():
         run.note(f"`{name}` holds {what}, which could not come back from the cell's process. All else did.")
     return outcome.extras

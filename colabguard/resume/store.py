@@ -116,6 +116,7 @@ class Pace:
         self._every, self._estimate = every, estimate
         self._last = time.monotonic()
         self._cost: float | None = None
+        self.once = 0.0  # seconds of the checkpoint that is being saved which no later one will take
 
     def is_due(self, least: float = 1.0, allowance: float = 0.0) -> bool:
         unsaved = time.monotonic() - self._last
@@ -133,7 +134,7 @@ class Pace:
         began = time.monotonic()
         yield
         self._last = time.monotonic()
-        self._cost = self._last - began
+        self._cost, self.once = self._last - began - self.once, 0.0
 
 
 def mark(kind: str, name: str, other: str = "") -> None:

@@ -183,7 +183,8 @@ class Baseline:
             is_same = same(old, value) if holdings.is_table(key) else old is value
             changed = not is_same or self._holds_replaced((value,))
             if changed and not any(pattern.match(str(key[1])) for pattern in private):
-                yield "set", key, value
+                is_new_dict = type(value) is dict and not key[0] and id(value) not in self._positions
+                yield "set", key, scopes.live_dictionary(value, namespace) if is_new_dict else value
         yield from (("remove", key) for key in self.variables if key not in now and not holdings.is_table(key))
 
     def _patches(self) -> Iterator[tuple[Any, ...]]:

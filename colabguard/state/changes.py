@@ -37,6 +37,7 @@ from colabguard.system import faults
 
 Entry = tuple[Any, ...]  # (kind, where, *values)
 SPOOL = 32 * 2**20  # a larger pickle goes to disk as it is made
+_MOST_SOUGHT = 50  # looking for the holders of an object takes a pass over all objects
 _PATCHES = ("attributes", "state", "patch")
 
 
@@ -47,6 +48,7 @@ class Outcome:
     extras: dict[str, Any] = field(default_factory=dict)
     lost: dict[str, str] = field(default_factory=dict)  # variable -> what it held
     assigned: list[Key] = field(default_factory=list)
+    replaced: list[tuple[int, Any]] = field(default_factory=list)  # a position in the table, and its new object
 
 
 @no_collection()
@@ -244,6 +246,22 @@ class Decoded:
             patchers.put_state(obj, *values)
         elif kind == "replace":
             namespace.update({name: values[0] for name, value in namespace.items() if value is obj})
+            self.outcome.replaced.append((where, values[0]))
+
+
+def replace_everywhere(outcome: Outcome, table: list[Any]) -> None:
+    """Give the new objects also to the lists, dicts and objects that the cell did not reach."""
+    is_held = registry.adapters().held.lookup()
+    # Only native code holds a storage, which is most of what is replaced.
+    pairs = [pair for pair in outcome.replaced if not is_held(type(pair[1]))][:_MOST_SOUGHT]
+    new = {id(table[position]): each for position, each in pairs}
+    for holder in gc.get_referrers(*(table[position] for position, _ in pairs)) if pairs else ():
+        if type(holder) is list and holder is not table:
+            holder[:] = [new.get(id(each), each) for each in holder]
+        elif (own := holder if type(holder) is dict else holdings.dict_of(holder)) and not issubclass(
+            type(holder), Span
+        ):
+            own.update({name: new[id(each)] for name, each in own.items() if id(each) in new})
 
 
 def process_state(tracker: settings.Tracker) -> dict[str, Any]:

@@ -20,12 +20,13 @@ from typing import Any, NamedTuple
 
 from colabguard.state import holdings
 from colabguard.state.holdings import Key
-from colabguard.system import places
+from colabguard.system import libraries, places
 
 Chain = tuple[str, ...]  # a name and its attributes
 
 _NOT_CARRIED = {"sys", "builtins", "__main__"}  # streams and hooks that belong to the process
 _MUTATORS = {"update", "append", "extend", "insert", "add", "remove", "discard", "pop", "clear", "setdefault"}
+_MAGIC_LINE = re.compile(r"^([ \t]*)[!%].*", re.MULTILINE)
 _REGISTERS = re.compile(r"register|^add_")
 # A cloned repository is much to parse, and few of its files have such a line.
 _MAY_WRITE = re.compile(r"(?<![\w.])(?!self\b)\w+(?:(?:\.\w+)+|[\w.]*\[.*\]) *=(?!=)|setattr|patch|register|\badd_")
@@ -36,6 +37,8 @@ class _Writes(NamedTuple):
     attributes: list[tuple[Chain, str]]
     tables: list[Chain]
     registrations: list[tuple[Chain, list[str], list[Chain]]]  # a function, with the texts and the names it is given
+    bare: list[str]  # the modules of its plain `import a.b` statements
+    names: set[str]  # all that it uses
 
 
 def assigned(sources: Iterable[str], namespace: dict[str, Any]) -> Iterator[Key]:
@@ -44,7 +47,7 @@ def assigned(sources: Iterable[str], namespace: dict[str, Any]) -> Iterator[Key]
     The index of holdings must be up to date.
     """
     for writes in map(_read, sources):
-        resolve = functools.partial(_resolve, writes.imported, namespace)
+        resolve = functools.cache(functools.partial(_resolve, writes.imported, namespace))
         for chain, name in writes.attributes:
             if (scope := _scope(resolve(chain))) and scope.partition(":")[0] not in _NOT_CARRIED:
                 yield scope, name
@@ -63,6 +66,16 @@ def assigned_by_modules(names: Iterable[str]) -> Iterator[Key]:
         if _may_write(source := "".join(linecache.getlines(variables["__file__"]))):
             keys = assigned([source], variables)
             yield from (key for key in keys if not places.is_users_module(sys.modules[key[0].partition(":")[0]]))
+
+
+def imported_for_effect(sources: Iterable[str]) -> list[str]:
+    """The libraries that this code imports and never names again, such as `hvplot.pandas`. They may patch others."""
+    read = list(map(_read, sources))
+    left_out = set(sys.stdlib_module_names).union(libraries.names(), *(each.names for each in read))
+    unused = (name for each in read for name in each.bare if name.partition(".")[0] not in left_out)
+    return [
+        name for name in dict.fromkeys(unused) if name in sys.modules and not places.is_users_module(sys.modules[name])
+    ]
 
 
 @functools.lru_cache(maxsize=4096)
@@ -100,17 +113,21 @@ def _resolve(imported: dict[str, Chain], namespace: dict[str, Any], chain: Chain
 
 @functools.lru_cache(maxsize=4096)
 def _read(source: str) -> _Writes:
-    writes = _Writes({}, [], [], [])
-    nodes: list[ast.AST] = []
-    with contextlib.suppress(SyntaxError, ValueError, RecursionError), warnings.catch_warnings():
-        warnings.simplefilter("ignore")  # the user has seen them
-        nodes = list(ast.walk(ast.parse(source)))
+    writes = _Writes({}, [], [], [], [], set())
+    nodes = _nodes(source)
     for node in nodes:
         match node:
+            case ast.Call(
+                ast.Attribute(attr="run_cell_magic"), [ast.Constant("time" | "capture"), _, ast.Constant(str(body))]
+            ):
+                nodes += _nodes(_MAGIC_LINE.sub(r"\1pass", body))
             case ast.Import(names=aliases):
                 for each in aliases:
                     first = each.name.partition(".")[0]
                     writes.imported[each.asname or first] = "", each.name if each.asname else first
+                    writes.bare.extend([] if each.asname else [each.name])
+            case ast.Name(id=name):
+                writes.names.add(name)
             case ast.ImportFrom(module=str(module), names=aliases, level=0):
                 writes.imported.update({each.asname or each.name: ("", module, each.name) for each in aliases})
             case ast.Attribute(value=owner, attr=name, ctx=ast.Store() | ast.Del()) if chain := _chain(owner):
@@ -120,6 +137,13 @@ def _read(source: str) -> _Writes:
             case ast.Call(func=function) if chain := _chain(function):
                 _read_call(node, chain, nodes, writes)
     return writes._replace(attributes=list(dict.fromkeys(writes.attributes)), tables=list(dict.fromkeys(writes.tables)))
+
+
+def _nodes(source: str) -> list[ast.AST]:
+    with contextlib.suppress(SyntaxError, ValueError, RecursionError), warnings.catch_warnings():
+        warnings.simplefilter("ignore")  # the user has seen them
+        return list(ast.walk(ast.parse(source)))
+    return []
 
 
 def _read_call(call: ast.Call, function: Chain, all_nodes: list[ast.AST], writes: _Writes) -> None:

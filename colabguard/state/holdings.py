@@ -102,7 +102,7 @@ def refresh() -> None:
     modules = dict(sys.modules)
     for name, module in list(_modules.items()):
         if modules.get(name) is not module:
-            _forget(_places.get(id(_dict_of(_modules.pop(name)))))
+            _forget(_places.get(id(dict_of(_modules.pop(name)))))
     differs = map(operator.ne, map(_WORDS.__getitem__, _words), _versions) if _HAS_VERSIONS else itertools.repeat(True)
     changed = [each for number in itertools.compress(range(len(_words)), differs) if (each := _numbered[number])]
     for place in {each.outer or each: None for each in (*changed, *_found)}:
@@ -112,7 +112,7 @@ def refresh() -> None:
         if name not in _modules:
             _modules[name] = module
             if _is_library(name, module):
-                _enter(None, _Place(name, None, _dict_of(module)))
+                _enter(None, _Place(name, None, dict_of(module)))
 
 
 def key_of(table: Any) -> Key | None:
@@ -123,7 +123,7 @@ def key_of(table: Any) -> Key | None:
 
 def scope_of(owner: Any) -> str | None:
     """The name of one of the index's modules, classes or objects."""
-    place = _places.get(id(_dict_of(owner)))
+    place = _places.get(id(dict_of(owner)))
     return place.scope if place and place.name is None else None
 
 
@@ -206,16 +206,16 @@ def _owner(scope: str) -> Any:
     module, _, path = scope.partition(":")
     owner = sys.modules.get(module)
     for name in filter(None, path.split(".")):
-        owner = (_dict_of(owner) or {}).get(name)
+        owner = (dict_of(owner) or {}).get(name)
     return owner
 
 
 def _holder(key: Key) -> Any:
-    holder = (_dict_of(_owner(key[0])) or {}).get(key[1].removesuffix(TABLE))
+    holder = (dict_of(_owner(key[0])) or {}).get(key[1].removesuffix(TABLE))
     return holder if issubclass(type(holder), _TABLES) else _detached.get(key)
 
 
-def _dict_of(owner: Any) -> Any:
+def dict_of(owner: Any) -> Any:
     """Its very dictionary, without running any of its code."""
     if issubclass(type(owner), type):
         return gc.get_referents(type.__dict__["__dict__"].__get__(owner))[0]
@@ -227,7 +227,7 @@ def _dict_of(owner: Any) -> Any:
 
 
 def _is_library(name: str, module: Any) -> bool:
-    is_named = issubclass(type(module), types.ModuleType) and (_dict_of(module) or {}).get("__name__") == name
+    is_named = issubclass(type(module), types.ModuleType) and (dict_of(module) or {}).get("__name__") == name
     is_left_out = package_of(name) in _LEFT_OUT or name.startswith("google.colab")
     return is_named and not is_left_out and not places.is_users_module(module)
 
@@ -289,7 +289,7 @@ def _read_table(place: _Place) -> list[Key]:
 def _read_attributes(place: _Place) -> list[Key]:
     attributes, keys = dict(place.holder), []
     if place.inner:
-        present = {id(each) for value in attributes.values() for each in (value, _dict_of(value))}
+        present = {id(each) for value in attributes.values() for each in (value, dict_of(value))}
         for each in place.inner:
             if id(each.holder) not in present:
                 _forget(each)
@@ -310,14 +310,14 @@ def _read_attributes(place: _Place) -> list[Key]:
         elif goes_deeper and not issubclass(cls, types.ModuleType) and not _is_left_out(cls):
             if issubclass(cls, _TABLES) and not _is_scope(value):
                 _enter(place, _Place(place.scope, name, value))
-            if cls.__dictoffset__ and not place.is_single and not _is_scope(own := _dict_of(value)):
+            if cls.__dictoffset__ and not place.is_single and not _is_scope(own := dict_of(value)):
                 _enter(place, _Place(prefix + name, None, own, is_single=True))
     return keys
 
 
 def _enter_class(parent: _Place, scope: str, cls: Any) -> None:
     """Under its own name if it has one there, which the other process can find with the fewest imports."""
-    if id(own := _dict_of(cls)) not in _places and not _is_left_out(cls):
+    if id(own := dict_of(cls)) not in _places and not _is_left_out(cls):
         home = f"{own.get('__module__')}:{cls.__qualname__}"
         _enter(parent, _Place(home if _owner(home) is cls else scope, None, own))
 
@@ -350,10 +350,10 @@ def _is_users(value: Any, depth: int = 2, in_table: bool = False) -> bool:
     elif in_table and issubclass(cls, (tuple, *_TABLES)):
         parts = () if _is_scope(value) else gc.get_referents(value)[:_LONGEST]
     elif in_table or callable(value) or hasattr(cls, "__get__"):
-        parts = list(own.values()) if len(own := _dict_of(value) or ()) <= _WIDEST and own else ()
+        parts = list(own.values()) if len(own := dict_of(value) or ()) <= _WIDEST and own else ()
     else:
         return False
-    return any(_is_users(each, depth - 1, in_table) for each in parts if type(each) not in _PLAIN)
+    return bool(parts) and any(_is_users(each, depth - 1, in_table) for each in parts if type(each) not in _PLAIN)
 
 
 def _is_users_class(cls: type) -> bool:

@@ -105,12 +105,14 @@ def survey(
     *,
     lasting: bool = False,
     held: Sequence[Key] = (),
+    patching: Sequence[str] = (),
     limit: int | None = None,
 ) -> Inputs:
     """Find what the cell reaches and, given a path, write it there. `extra` is sent where its module is reached.
 
-    `held` is what libraries hold of the user's. `lasting` checkpoints may meet another kernel, which knows an
-    object only by its position in the table. Pickling may copy data, for which `limit` stands for the free RAM.
+    `held` is what libraries hold of the user's, and `patching` are modules that may change others as they are imported.
+    `lasting` checkpoints may meet another kernel, which knows an object only by its position in the table.
+    Pickling may copy data, for which `limit` stands for the free RAM.
     """
     skipped: dict[Key, str] = {}
     flat = False
@@ -124,7 +126,7 @@ def survey(
             walk.packing = None if lasting else packing.Chooser(walk._texts)
             try:
                 with memory.bounded(limit), registry.adapters().storing("positions" * lasting):
-                    if not walk.run(extra, held, magics):
+                    if not walk.run(extra, held, patching, magics):
                         continue  # the stream broke off in a variable, so start again without that one
             except MemoryError:
                 return Inputs(scopes=[scopes.NOTEBOOK], too_large=scopes.label(walk._variable))
@@ -284,7 +286,7 @@ class _Walk:
         # Pickle goes on into a persistent id, and so to the objects in the bulk that are no plain containers.
         return self._inputs.bulk.add(self._variable, value, self._home.namespace) if self._in_bulk else None
 
-    def run(self, extra: list[Key], held: Sequence[Key], magics: dict[str, Any]) -> bool:
+    def run(self, extra: list[Key], held: Sequence[Key], patching: Sequence[str], magics: dict[str, Any]) -> bool:
         self._found = dict.fromkeys(held)
         # What is needed goes first: a problem shows only in the first variable that reaches it.
         if not self._drain(self._needed, needed=True):
@@ -293,20 +295,25 @@ class _Walk:
             self._optional.extend(step())
             if not self._drain(self._optional, needed=False):
                 return False
+        patching = patching if self._uses_libraries() else ()
+        self._modules.update(patching)
         self._pickler.dump(None)
         self._pickler.problems.clear()
         objects = [] if type(self._payload) is Nowhere else list(self._objects.values())
-        self._pickler.dump((self._inputs.scopes, self._starred() + self._submodules(), magics, objects))
+        self._pickler.dump((self._inputs.scopes, [*self._starred(), *self._submodules(), *patching], magics, objects))
         if self._pickler.problems:
             self._inputs.unmovable[f"%{next(iter(magics))}"] = self._pickler.problems[0]
         sets = [each for each in objects if issubclass(type(each), set)]
         self._pickler.dump(set_order.layouts([*sets, *self._pickler.sets.values()] if objects else ()))
         return True
 
-    def _held(self) -> Iterator[Key]:
-        """One library calls on another, so only a cell that uses none is spared their imports."""
+    def _uses_libraries(self) -> bool:
+        """One library calls on another, so only a cell that uses none is spared the imports of their patches."""
         packages = set(map(holdings.package_of, self._modules)) - {"__main__"}
-        uses_any = bool(packages - sys.stdlib_module_names) or "run" in self._reach.magics
+        return bool(packages - sys.stdlib_module_names) or "run" in self._reach.magics
+
+    def _held(self) -> Iterator[Key]:
+        uses_any = self._uses_libraries()
         for key in self._found:
             is_wanted = uses_any or holdings.package_of(key[0]) in sys.stdlib_module_names or key in self._tables_met
             if is_wanted and key not in self._inputs.ends:
@@ -359,6 +366,8 @@ class _Walk:
         if reason := self._skipped.get(key) or (needed and self._needs_kernel(key, value)):
             pickler.problems.append(reason)
             value = Lost(reason)
+        elif self._texts and self.packing and type(value) is dict:
+            value = scopes.live_dictionary(value, self._home.namespace)
         pickler.dump(key)
         if what := pickler.try_dump(value):
             self._skipped[key] = what

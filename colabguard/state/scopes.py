@@ -18,6 +18,7 @@ from collections.abc import Iterator
 from typing import Any
 
 from colabguard.state import holdings
+from colabguard.state.rebuilding import Call
 from colabguard.system import faults
 from colabguard.system.places import is_users_module as is_users_module
 
@@ -136,6 +137,15 @@ def remove(key: Key, namespace: dict[str, Any]) -> None:
     elif scope != LOGGERS:
         with contextlib.suppress(AttributeError):
             delattr(owner(scope), name)
+
+
+def live_dictionary(value: dict[str, Any], namespace: dict[str, Any]) -> Any:
+    """What to pickle for a variable that holds a dict. That of another variable, from `vars(args)`, must stay its."""
+    if len(value) < 1000:
+        for each in list(namespace.values()):
+            if not issubclass(type(each), type | types.ModuleType | dict) and holdings.dict_of(each) is value:
+                return Call(vars, each)
+    return value
 
 
 def label(key: Key) -> str:

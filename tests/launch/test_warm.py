@@ -56,7 +56,9 @@ def test_the_cell_sees_what_a_fresh_spawn_would(warm):
     warm.ok("import mine")
     importer, *_ = look(warm)
     warm.write("mine.py", "def answer(): return 22")
+    warm.ok("import importlib; importlib.reload(mine)")
     warm.guard("assert mine.answer() == 22")
+    assert warm.last_run()["attempts"][0]["start"] == "warm"
     assert look(warm)[0] == importer
     warm.ok("%env SETTING=new")
     assert look(warm)[1:] == ("new", 1, False)

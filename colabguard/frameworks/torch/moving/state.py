@@ -8,7 +8,7 @@ import io
 import itertools
 import re
 import warnings
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
 import torch
@@ -260,16 +260,21 @@ def _reduce_module(module: Any) -> Any:
     if isinstance(module, torch.jit.ScriptModule):
         if not handles.hand_over:  # a copy would not share its weights with the module that it was made from
             raise Unmovable("a TorchScript module")
-        return _load_script, (module.save_to_buffer(),)
+        return _load_script, (module.save_to_buffer(), [*module.named_parameters(), *module.named_buffers()])
     if "parametrizations" in vars(module).get("_modules", ()):  # its __getstate__ refuses
         return _instance, (type(module),), dict(vars(module)), None, None, _put_vars
     return NotImplemented
 
 
-def _load_script(saved: bytes) -> Any:
+def _load_script(saved: bytes, tensors: Iterable[tuple[str, Any]] = ()) -> Any:
+    """With the very tensors that it had, which the module that it was made from has too."""
     with warnings.catch_warnings():
         warnings.simplefilter("ignore")  # of its deprecation, which the user has seen
-        return torch.jit.load(io.BytesIO(saved))
+        module = torch.jit.load(io.BytesIO(saved))
+    for name, tensor in tensors:
+        *path, last = name.split(".")
+        setattr(functools.reduce(getattr, path, module), last, tensor)
+    return module
 
 
 def _put_optimizer(optimizer: Any, state: dict[str, Any]) -> None:
