@@ -10,6 +10,7 @@ import pickle
 import random
 import signal
 import socket
+import sys
 import threading
 import time
 import traceback
@@ -35,7 +36,7 @@ from colabguard.state import changes, handles, inputs, scopes, settings
 from colabguard.state.baseline import Baseline
 from colabguard.state.inputs import Home, Inputs
 from colabguard.state.pickling import Lost
-from colabguard.system import faults, interrupts
+from colabguard.system import faults, hashing, interrupts
 from colabguard.system.threads import is_serving
 
 _MANY_OBJECTS = 5000  # noting the state of fewer takes too little RAM to measure
@@ -83,11 +84,15 @@ class _Child:
         signal.signal(signal.SIGTERM, signal.SIG_DFL)
         signal.pthread_sigmask(signal.SIG_UNBLOCK, {signal.SIGINT})
         self._home = Home(shell.user_ns, shell, streams.take_over())
+        self._streams = sys.stdout, sys.stderr
         self._imports = ImportWatcher()
         self._relay = Relay(shell, self._call, self._imports)
 
     def live(self, sent: Inputs | None) -> None:
         task = self._task
+        if task.hashing not in (None, hashing.sample()):
+            self._call("unfit", "it uses sets, and this system does not let another process order them alike")
+            return
         try:
             tracker, sent = self._take_inputs(sent)
         except inputs.LoadError as problem:
@@ -158,6 +163,7 @@ class _Child:
                 self._take_pending_interrupt()
                 with interrupts.never_dropped():
                     executor.run(saver.loops, saver.between_statements)
+                    background.await_threads()
             finally:
                 self._in_cell = False
         except CannotResume:
@@ -172,6 +178,13 @@ class _Child:
         farewell = Farewell(position=(executor.position, saver.loops.place.iterations), repeat=self._relay.repeat)
         if error is not None:
             self._describe(error, farewell, hooks)
+        elif working := background.at_work():
+            hooks.note(
+                f"The thread {working[0].name!r} goes on in the cell's process, and the notebook's variables get"
+                " nothing that it does from now on. If they should, start it in a cell of its own."
+            )
+        if error is None and (sys.stdout is not self._streams[0] or sys.stderr is not self._streams[1]):
+            self._note_streams(hooks)
         self._relay.flush_figures()
         hooks.close()
         handles.flush_files()
@@ -190,6 +203,13 @@ class _Child:
         if not farewell.lingers:
             background.end_pools()
         return farewell
+
+    def _note_streams(self, hooks: probe.Probe) -> None:
+        """Libraries wrap the streams for themselves too, which nobody misses."""
+        if {"stdout", "stderr"} & self._task.cell.reach.mentions:
+            hooks.note(
+                "The cell replaced sys.stdout or sys.stderr only for itself. Do that without %%guard to keep it."
+            )
 
     def _describe(self, error: BaseException, farewell: Farewell, hooks: probe.Probe) -> None:
         hide_our_frames(error)

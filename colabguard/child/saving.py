@@ -2,10 +2,13 @@
 
 from __future__ import annotations
 
+import linecache
 import os
 import sys
+import time
 from collections.abc import Callable
 from pathlib import Path
+from types import FunctionType
 from typing import Any
 
 from colabguard.child.assignment import Assignment
@@ -18,7 +21,7 @@ from colabguard.resume.identity import CellIdentity
 from colabguard.resume.loops import CannotResume, Loops
 from colabguard.resume.replay import Place, describe
 from colabguard.resume.secret_origins import SecretOrigins
-from colabguard.state import archive, changes, scopes, settings
+from colabguard.state import archive, changes, claims, holdings, scopes, settings
 from colabguard.state.adapters import Unmovable
 from colabguard.state.baseline import Baseline
 from colabguard.system import libraries
@@ -38,9 +41,13 @@ class Saver:
         self._store.current = job.resume
         # Only a lasting checkpoint may meet another kernel. The inputs must be seen before the cell changes them.
         self._identity = CellIdentity(baseline) if job.lasting else None
+        self._users_modules = set(scopes.users_modules())
+        functions = (each for each in baseline.table if type(each) is FunctionType)
+        files = {each.__code__.co_filename for each in functions if each.__globals__ is self._namespace}
+        self._earlier_cells = ["".join(linecache.getlines(file)) for file in sorted(files)]
         self._lines: list[int] = []
         self.resumed: str | None = None
-        pace = store.Pace(probe.plan.checkpoint_every, self._estimate)
+        self._pace = pace = store.Pace(probe.plan.checkpoint_every, self._estimate)
         self.loops = Loops(self._namespace, probe, pace, self._save, baseline.digest, self._left_out)
 
     def prepare(self, make_executor: Callable[[], Executor]) -> Executor:
@@ -61,8 +68,16 @@ class Saver:
 
     def entries(self, extras: dict[str, Any]) -> list[changes.Entry]:
         cell = self._job.cell
-        assigned = list(scopes.assigned([cell.source], self._namespace))
-        return changes.entries_of(self.baseline, self._tracker, assigned, cell.reach.imports, extras)
+        return changes.entries_of(self.baseline, self._tracker, self._assigned(), cell.reach.imports, extras)
+
+    def _assigned(self) -> list[scopes.Key]:
+        """The attributes of libraries that the cell, or the user's code behind it, may have set."""
+        holdings.refresh()
+        sent = self.baseline.inputs
+        modules = (name for name in scopes.users_modules() if name in sent.scopes or name not in self._users_modules)
+        behind = [*claims.assigned(self._earlier_cells, self._namespace), *claims.assigned_by_modules(modules)]
+        own = claims.assigned([self._job.cell.source], self._namespace)
+        return [*own, *(key for key in behind if key not in sent.withheld)]
 
     def meta(self) -> dict[str, Any]:
         process = changes.process_state(self._tracker)
@@ -103,7 +118,9 @@ class Saver:
         self.resumed = describe(f"line {meta['line']}", place.iterations)
 
     def _save(self, place: Place, sources: list[Any], sized: bool, floor: bool) -> None:
-        probe = self._probe
+        probe, began = self._probe, time.monotonic()
+        holdings.refresh()  # it is slow only for the libraries that the cell has imported since
+        self._pace.once = time.monotonic() - began
 
         def write(path: Path, meta: dict[str, Any], present: set[archive.Piece]) -> set[archive.Piece]:
             if foreign_threads(users_only=True):

@@ -2,48 +2,54 @@
 
 from __future__ import annotations
 
-import re
 import sys
 from pathlib import Path
 from typing import Any
 
 from colabguard.child.cell import Cell
+from colabguard.launch import intents
 from colabguard.launch.card import Card
 from colabguard.launch.fork import Fork
 from colabguard.launch.isolated import Isolated
 from colabguard.launch.kernel import InKernel
 from colabguard.launch.spawn import Spawn
 from colabguard.launch.warm import Warm
-from colabguard.state import bindings, inputs, scopes
+from colabguard.state import bindings, claims, edits, holdings, inputs, scopes
 from colabguard.state.inputs import Home, Inputs
 from colabguard.system import libraries
+from colabguard.system.memory import trim_heap
 from colabguard.system.threads import fork_hazard
 
 _WAYS: dict[str, type[Isolated | InKernel]] = {"auto": Fork, "fork": Fork, "spawn": Spawn, "kernel": InKernel}
 # What these make lives on after the cell and answers the browser, which only the kernel can do.
 _INTERACTIVE = {"ipywidgets", "anywidget", "ipympl", "ipyleaflet"}
-_QUANTIZING = re.compile(r"BitsAndBytesConfig|quantization_config|load_in_[48]bit(?!\s*=\s*False)|-bnb-[48]bit")
 _BUILT_IN_MAGICS = ("IPython.core", "IPython.terminal", "ipykernel", "google.colab", "colabguard")
 
 
 def choose(
-    wanted: str, cell: Cell, home: Home, card: Card, path: Path, lasting: bool
+    wanted: str, cell: Cell, home: Home, card: Card, path: Path, lasting: bool, limit: int | None
 ) -> tuple[type[Isolated | InKernel], Inputs, str | None]:
     """The wanted way where it is safe, with the cell's inputs and a notice. They go to `path` if it needs that."""
     reason = _needs_kernel(cell, home) or card.pool_in_the_way()
     if not reason and wanted == "auto":
-        reason = _loads_quantized(cell)
+        reason = _loads_quantized(cell, home)
     if not reason and wanted == "auto" and card.may_be_costly():
-        sent = survey(cell, home, None, lasting)
+        sent = survey(cell, home, None, lasting, limit)
         if reason := card.cost_of_moving(cell, sent, lasting):
             return InKernel, sent, f"{in_kernel(reason)} --start spawn isolates it all the same."
     way = InKernel if reason else _WAYS[wanted]
     if hazard := way is Fork and fork_hazard():
         way = Warm
     try:
-        sent = survey(cell, home, path if way.writes_inputs else None, lasting)
+        sent = survey(cell, home, path if way.writes_inputs else None, lasting, limit)
     except OSError as error:
         sent, reason = survey(cell, home, None), f"its variables could not be written to disk ({error.strerror})"
+    if sent.too_large:
+        reason = reason or f"there is too little RAM for the copy of `{sent.too_large}` that isolating it takes"
+    if way.writes_inputs and "reload" not in cell.reach.mentions and (edited := edits.first_edited(sent.modules)):
+        reason = reason or f"`{edited}` was edited after it was imported, and another process would import the new code"
+    if way.writes_inputs or reason:
+        trim_heap()  # of what pickling took
     if reason or sent.unmovable:
         notice = in_kernel(reason) if reason else kept_by(*next(iter(sent.unmovable.items())))
         return InKernel, sent, None if wanted == InKernel.name else notice
@@ -63,12 +69,23 @@ def kept_by(variable: str, what: str) -> str:
     return f"{in_kernel(f'`{variable}` holds {what}')} Make that inside the cell to isolate it."
 
 
-def survey(cell: Cell, home: Home, path: Path | None, lasting: bool = False) -> Inputs:
+def survey(cell: Cell, home: Home, path: Path | None, lasting: bool = False, limit: int | None = None) -> Inputs:
     cell.reach.deletes &= home.namespace.keys()
     history = getattr(home.shell.history_manager, "input_hist_parsed", [])
-    assigned = list(scopes.assigned([*history, *_guarded_sources], home.namespace))
+    holdings.refresh()
+    sources = [*history, *_guarded_sources, cell.source]
+    assigned = list(claims.assigned(sources, home.namespace))
+    assigned += claims.assigned_by_modules(scopes.users_modules())
     return inputs.survey(
-        home, cell.reach, assigned, path, _own_magics(cell, home.shell) if path else {}, lasting=lasting
+        home,
+        cell.reach,
+        assigned,
+        path,
+        _own_magics(cell, home.shell) if path else {},
+        lasting=lasting,
+        held=holdings.found(),
+        patching=claims.imported_for_effect(sources),
+        limit=limit,
     )
 
 
@@ -76,8 +93,7 @@ _guarded_sources: dict[str, None] = {}  # the history holds a guarded cell only 
 
 
 def remember_source(cell: Cell) -> None:
-    if scopes.ASSIGNMENT.search(cell.source):
-        _guarded_sources[cell.source] = None
+    _guarded_sources[cell.source] = None
 
 
 def _needs_kernel(cell: Cell, home: Home) -> str | None:
@@ -89,16 +105,18 @@ def _needs_kernel(cell: Cell, home: Home) -> str | None:
         return str(libraries.load("unsloth").kernel_bound())
     if packages := _INTERACTIVE.intersection(module.partition(".")[0] for module in modules):
         return f"it uses {min(packages)}"
-    if "kernel" in cell.reach.mentions and "get_ipython" in cell.reach.mentions:
+    if intents.talks_to_kernel(cell.parse()):
         return "it talks to the kernel"
     if name := bindings.only_binds(cell.parse(), home.namespace):
         return f"all that it does is make `{name}`, which could not come back from another process"
+    if intents.leaves_threads(cell.parse(), home.namespace):
+        return "it leaves threads at work, whose later results could not come back from another process"
     return None
 
 
-def _loads_quantized(cell: Cell) -> str | None:
+def _loads_quantized(cell: Cell, home: Home) -> str | None:
     """Only a model that is too large for the card is quantized, and all of it would come back through the disk."""
-    if "from_pretrained" in cell.reach.mentions and _QUANTIZING.search(cell.source):
+    if intents.loads_quantized(cell.parse(), home.namespace):
         return "it loads a quantized model, whose frozen weights would all have to be moved back"
     return None
 

@@ -103,7 +103,11 @@ class Isolated(abc.ABC):
             return
         self._calls = calls
         process.evidence.gpu_held_by_kernel = self._held_on_gpu
-        process.evidence.past_a_floor = bool(notebook.card.doubled) and not notebook.files.is_harmless()
+        if process.evidence.verdict == Cause.HOST_OOM:  # all that it took before the cell began is ours too
+            own = attempt.base_ram + getattr(meter, "copied", 0) if process.interruptible else attempt.peak_ram
+            process.evidence.ram_for_isolation = own
+        is_costly = notebook.card.doubled or process.evidence.ram_for_isolation
+        process.evidence.past_a_floor = bool(is_costly) and not notebook.files.is_harmless()
         if resume and attempt.resumed and attempt.remedies and not attempt.changes:
             # The size lies where only a fresh start meets it.
             self._refused.update(each.meta["serial"] for each in found)
@@ -182,6 +186,7 @@ class Isolated(abc.ABC):
 def _apply(source: Archive, notebook: Notebook, run: RunRecord) -> dict[str, Any]:
     with contextlib.closing(source):  # its file is deleted, but takes up the disk while it is open
         outcome = changes.Decoded(source, notebook.sent, notebook.home).apply()
+    changes.replace_everywhere(outcome, notebook.sent.table)
     for name, what in outcome.lost.items():
         run.note(f"`{name}` holds {what}, which could not come back from the cell's process. All else did.")
     return outcome.extras

@@ -32,6 +32,20 @@ class Patcher:
 
 
 @dataclass(frozen=True)
+class Packer:
+    """A quick way for a small object of which notebooks hold very many: all of it as bytes, with no pickle.
+
+    `pack` gives None for one that holds other objects, and `fits` tells that beforehand. `put` makes a living object
+    what the bytes say.
+    """
+
+    pack: Callable[[Any], bytes | None]
+    unpack: Callable[[Any], Any]
+    put: Callable[[Any, bytes], None]
+    fits: Callable[[Any], bool]
+
+
+@dataclass(frozen=True)
 class Restorer:
     """How a resumable loop saves an object whole, and puts that into the one which a later attempt has made anew."""
 
@@ -49,6 +63,7 @@ class Setting:
     get: Callable[[], Any]
     put: Callable[[Any], object]
     random: bool = False
+    moves: bool = True  # False for a random state that travels with its objects, and is read only to replay a loop
 
 
 @dataclass(frozen=True)
@@ -100,6 +115,7 @@ class Adapters:
         self.reducers = ByType()
         # A Patcher, FROZEN or ATTRIBUTES. Without one, a change is found through the reducer and set as a state.
         self.patchers = ByType()
+        self.packers = ByType()
         self.restorers = ByType()
         # obj -> the values and memoryviews that its data consists of, for digests.py. Without one, its attributes.
         self.contents = ByType()
@@ -118,6 +134,16 @@ class Adapters:
         self.settings: dict[str, Setting] = {}
         # Called before the state is read, to flush what is buffered in writers.
         self.flushers: list[Callable[[], object]] = []
+        self.stored = ""  # see storing()
+
+    @contextlib.contextmanager
+    def storing(self, what: str) -> Iterator[None]:
+        """Meanwhile, the "positions" of objects or their "digests" are to be those that a released checkpoint has."""
+        before, self.stored = self.stored, what
+        try:
+            yield
+        finally:
+            self.stored = before
 
     def setting(self, name: str, get: Callable[[], Any], put: Callable[[Any], object], *, random: bool = False) -> None:
         """Add a setting. `name` is "module:what". It is read and applied only once that module is imported."""

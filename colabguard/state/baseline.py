@@ -13,17 +13,19 @@ from typing import Any
 
 import xxhash
 
-from colabguard.state import patchers, registry, scopes
+from colabguard.state import holdings, patchers, registry, scopes
 from colabguard.state.adapters import ATTRIBUTES, Patcher
 from colabguard.state.digests import Digester, fingerprint_code
 from colabguard.state.inputs import Home, Inputs
 from colabguard.state.memory import CHUNK, Excerpt, Span, merge
+from colabguard.state.packing import Packed
 from colabguard.state.patchers import REDUCED, same
 from colabguard.state.pickling import Pickler, describe, no_collection
 from colabguard.state.scopes import Key
 from colabguard.system import faults
 
 _MISSING = object()
+_UNREAD: list[Any] = []  # the states of a packed object
 
 
 @dataclass
@@ -46,16 +48,25 @@ class Baseline:
         self._replaced: dict[int, int] = {}  # id -> position, of objects that cannot be patched and go back anew
         self._modules = set(sys.modules)
         self._patchers_for = patchers.lookup()
+        self._packed, self._is_packed = Packed(self.table, inputs.packed, inputs.noted), bytearray(len(self.table))
+        for position in inputs.packed:
+            self._is_packed[position] = True
         self.regions = self._find_regions()
         self._index_regions()
         with self._digesting():
-            self.states = [[self._state(obj, each) for each in self._patchers_for(obj)] for obj in self.table]
+            self.states = [
+                _UNREAD if is_packed else [self._state(obj, each) for each in self._patchers_for(obj)]
+                for obj, is_packed in zip(self.table, self._is_packed, strict=True)
+            ]
         self.variables = {
             (scope, name): value
             for scope in inputs.scopes
             for name, value in scopes.variables(scope, home.namespace).items()
         }
-        self.variables |= {key: scopes.get(key, home.namespace) for key in inputs.ends if key[0] not in inputs.scopes}
+        # What was not sent may still be there: a fork has it, and importing the user's modules may have put it there.
+        for key in (key for key in (*inputs.ends, *holdings.found()) if key[0] not in inputs.scopes):
+            with contextlib.suppress(KeyError):
+                self.variables[key] = scopes.get(key, home.namespace)
 
     def refer(self, obj: Any) -> Any:
         """The persistent id of what the kernel has too; None for the rest."""
@@ -71,14 +82,26 @@ class Baseline:
                 offset = obj.address - region.span.address
                 if offset + obj.size <= region.span.size:
                     return "within", region.anchor, offset, obj.size
+            if self.inputs.packed and (within := self._within_packed(obj)):
+                return within
         return self._names.get(id(obj))
+
+    def _within_packed(self, span: Span) -> Any:
+        """The cell may have taken a view of a packed array."""
+        position = self._positions.get(id(getattr(span.owner, "base", None)))
+        if position is None or not self._is_packed[position] or id(self.table[position]) in self._replaced:
+            return None
+        whole = registry.adapters().span_of(self.table[position])
+        return ("within", position, span.address - whole.address, span.size) if whole else None
 
     def differences(self, assigned: list[Key]) -> Iterator[tuple[Any, ...]]:
         """Every change, as (kind, where, *values). `assigned` are attributes of libraries that the cell may set."""
+        assigned = [*assigned, *holdings.found()]
         self._names |= self.home.names()
         self._replaced = {}
         self._drop_moved_regions()
         with self._digesting():
+            repacked = list(self._packed_changes())
             while True:  # an object that goes back anew changes those that hold it
                 replaced = len(self._replaced)
                 patches = list(self._patches())
@@ -87,6 +110,7 @@ class Baseline:
         yield from self._variables(assigned)
         yield from (("replace", position, self.table[position]) for position in self._replaced.values())
         yield from patches
+        yield from repacked
         yield from self.inputs.bulk.changes(self._holds_replaced if self._replaced else None)
         for region in self.regions:
             if region.span.writable:
@@ -99,6 +123,7 @@ class Baseline:
     def everything(self) -> Iterator[tuple[Any, ...]]:
         """The whole state as changes, so that applying them later undoes what came between."""
         yield "rewind", None
+        yield from (("packed", position, data) for position, data in self._packed.all() if data)
         with self._digesting():
             for position, (obj, states) in enumerate(zip(self.table, self.states, strict=True)):
                 for number, (patcher, state) in enumerate(zip(self._patchers_for(obj), states, strict=False)):
@@ -118,7 +143,7 @@ class Baseline:
     def fingerprints(self) -> list[int]:
         """For each object, a digest of its state that another kernel would compute alike. Take them before the cell."""
         digester = Digester(self.refer)
-        with self._digesting():
+        with registry.adapters().storing("digests"), self._digesting():
             return [
                 digester.of_parts(self._held(*each, digester)) for each in zip(self.table, self.states, strict=True)
             ]
@@ -154,10 +179,13 @@ class Baseline:
                 now[key] = scopes.get(key, namespace)
         private = registry.adapters().private_names
         for key, value in now.items():
-            changed = self.variables.get(key, _MISSING) is not value or self._holds_replaced((value,))
+            old = self.variables.get(key, _MISSING)
+            is_same = same(old, value) if holdings.is_table(key) else old is value
+            changed = not is_same or self._holds_replaced((value,))
             if changed and not any(pattern.match(str(key[1])) for pattern in private):
-                yield "set", key, value
-        yield from (("remove", key) for key in self.variables if key not in now)
+                is_new_dict = type(value) is dict and not key[0] and id(value) not in self._positions
+                yield "set", key, scopes.live_dictionary(value, namespace) if is_new_dict else value
+        yield from (("remove", key) for key in self.variables if key not in now and not holdings.is_table(key))
 
     def _patches(self) -> Iterator[tuple[Any, ...]]:
         for position, (obj, states) in enumerate(zip(self.table, self.states, strict=True)):
@@ -183,6 +211,16 @@ class Baseline:
                     yield "state", position, state, setter, [name for name in old[2] if name not in new[2]]
                 elif patcher is not REDUCED and self._differs(old, new):
                     yield "patch", position, number, new if patcher.shallow else patcher.capture(obj)
+
+    def _packed_changes(self) -> Iterator[tuple[Any, ...]]:
+        for position, data in self._packed.changed():
+            obj = self.table[position]
+            if data is not None:
+                yield "packed", position, data
+            elif self._patchers_for(obj) == (REDUCED,):
+                yield "state", position, *self._reduced(obj)[1:], []
+            else:
+                self._replaced[id(obj)] = position
 
     def _differs(self, old: Any, new: Any) -> bool:
         return not same(old, new) or (bool(self._replaced) and self._holds_replaced((new,)))
@@ -249,11 +287,14 @@ class Baseline:
         finally:
             self._digester.clear_memo()
             self._digester.definitions.clear()
+            self._digester.sets.clear()
         return self._hasher.state.intdigest()
 
     def _spans(self) -> dict[int, Span]:
         span_for = registry.adapters().spans.lookup()
-        found = ((position, span_for(type(obj))) for position, obj in enumerate(self.table))
+        found = (
+            (position, span_for(type(obj))) for position, obj in enumerate(self.table) if not self._is_packed[position]
+        )
         return {position: span for position, find in found if find and (span := find(self.table[position]))}
 
     def _find_regions(self) -> list[Region]:

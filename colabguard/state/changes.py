@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import bisect
 import contextlib
+import gc
 import importlib
 import os
 import sys
@@ -13,7 +14,19 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import IO, Any
 
-from colabguard.state import adapters, archive, bulk, natives, patchers, registry, scopes, settings, stored_names
+from colabguard.state import (
+    adapters,
+    archive,
+    bulk,
+    holdings,
+    natives,
+    patchers,
+    registry,
+    scopes,
+    set_order,
+    settings,
+    stored_names,
+)
 from colabguard.state.baseline import Baseline
 from colabguard.state.inputs import Home, Inputs
 from colabguard.state.memory import Existing, Span
@@ -24,6 +37,7 @@ from colabguard.system import faults
 
 Entry = tuple[Any, ...]  # (kind, where, *values)
 SPOOL = 32 * 2**20  # a larger pickle goes to disk as it is made
+_MOST_SOUGHT = 50  # looking for the holders of an object takes a pass over all objects
 _PATCHES = ("attributes", "state", "patch")
 
 
@@ -34,6 +48,7 @@ class Outcome:
     extras: dict[str, Any] = field(default_factory=dict)
     lost: dict[str, str] = field(default_factory=dict)  # variable -> what it held
     assigned: list[Key] = field(default_factory=list)
+    replaced: list[tuple[int, Any]] = field(default_factory=list)  # a position in the table, and its new object
 
 
 @no_collection()
@@ -54,7 +69,7 @@ def write(
     while True:
         with tempfile.SpooledTemporaryFile(SPOOL if isinstance(path, Path) else 0) as payload:
             try:
-                spans = _dump(payload, baseline, entries, lost, flat)
+                spans = _dump(payload, baseline, entries, lost, flat, is_checkpoint=present is not None)
             except RecursionError:
                 flat = True
                 continue
@@ -79,7 +94,7 @@ def _spare_handles(entries: list[Entry], inputs: Inputs, lost: dict[str, str]) -
 
 
 def _dump(
-    payload: Any, baseline: Baseline, entries: list[Entry], lost: dict[str, str], flat: bool
+    payload: Any, baseline: Baseline, entries: list[Entry], lost: dict[str, str], flat: bool, is_checkpoint: bool
 ) -> list[Span] | None:
     spans = Spans()
 
@@ -89,6 +104,8 @@ def _dump(
         return spans.refer(obj) if issubclass(type(obj), Span) else stored_names.refer(obj)
 
     pickler = Pickler(payload, baseline.home.namespace, refer, flat=flat, tidy=True)
+    if not is_checkpoint:  # there, secrets are masked only within the stream
+        pickler.refer_to_buffer = spans.refer_to_buffer
     for number, entry in enumerate(entries):
         pickler.problems.clear()
         if what := pickler.try_dump(entry):
@@ -99,13 +116,20 @@ def _dump(
         if pickler.problems and _matters(entry):
             lost[_label(entry, baseline.inputs)] = pickler.problems[0]
         pickler.dump(not pickler.problems or _is_wanted_in_part(entry))
+    refilled = (baseline.table[entry[1]] for entry in entries if entry[0] == "patch")
+    sets = [*pickler.sets.values(), *(each for each in refilled if issubclass(type(each), set))]
+    if layouts := set_order.layouts(sets):
+        pickler.dump(("order", None, layouts))
+        pickler.dump(True)
     pickler.dump(None)
     return spans.all
 
 
 def _matters(entry: Entry) -> bool:
     """A module's variable that cannot move keeps the value that importing gives it, and needs no word."""
-    return entry[0] != "extra" and not (entry[0] == "set" and entry[1][0] != scopes.NOTEBOOK)
+    if entry[0] == "set" and entry[1][0] != scopes.NOTEBOOK:
+        return entry[1][0] not in (scopes.LOGGERS, scopes.MAGICS) and holdings.matters(entry[1], entry[2])
+    return entry[0] not in ("extra", "order")
 
 
 def _is_wanted_in_part(entry: Entry) -> bool:
@@ -125,16 +149,18 @@ class Decoded:
 
     def __init__(self, source: archive.Archive, inputs: Inputs, home: Home) -> None:
         self._source, self._inputs, self._home = source, inputs.as_stored or inputs, home
+        self._packer_for = registry.adapters().packers.lookup()
         self.outcome = Outcome(lost=dict(source.meta["lost"]))
         # A module that the cell imported may be found only by the path, directory and environment that it set.
         with _surroundings(source.meta["process"]), scopes.muted():
             for name in source.meta["process"].get("reloaded", ()):
                 scopes.try_import(name, again=True)
-            try:
-                self._entries = self._read(None)
-            except Exception as error:
-                faults.record("loading the results at once", error)
-                self._entries = self._read([])
+            entries = None
+            with faults.tolerated("loading the results at once"):
+                entries = self._read(None)
+            if entries is None:
+                gc.collect()  # what the first reading made may hold a lock
+            self._entries = self._read([]) if entries is None else entries
         source.forget_segments()
 
     @no_collection()
@@ -145,7 +171,7 @@ class Decoded:
             wanted = reader.load()
             if problems and _matters(entry):
                 self.outcome.lost[_label(entry, self._inputs)] = problems[0]
-            if problems and entry[0] == "state":  # the old state is better than a broken one
+            if problems and entry[0] in ("state", "order"):  # the old state is better than a broken one
                 wanted = False
             if wanted and (not problems or _is_wanted_in_part(entry)):
                 entries.append(entry)
@@ -163,7 +189,7 @@ class Decoded:
         if isinstance(key, int):
             return self._inputs.table[key]
         if isinstance(key, str):
-            return self._home.objects()[key]
+            return self._home.find(key)
         if key[0] == "bulk":
             return self._inputs.bulk.at(key[1])
         _, anchor, offset, size = key
@@ -206,6 +232,10 @@ class Decoded:
             patchers_for(obj)[values[0]].apply(obj, values[1])
         elif kind == "contents":
             bulk.put(values[0])
+        elif kind == "packed":
+            self._packer_for(type(obj)).put(obj, values[0])
+        elif kind == "order":
+            set_order.restore(values[0])
         elif kind == "rewind":
             self._inputs.bulk.rewind()
         elif kind == "attributes":
@@ -216,6 +246,22 @@ class Decoded:
             patchers.put_state(obj, *values)
         elif kind == "replace":
             namespace.update({name: values[0] for name, value in namespace.items() if value is obj})
+            self.outcome.replaced.append((where, values[0]))
+
+
+def replace_everywhere(outcome: Outcome, table: list[Any]) -> None:
+    """Give the new objects also to the lists, dicts and objects that the cell did not reach."""
+    is_held = registry.adapters().held.lookup()
+    # Only native code holds a storage, which is most of what is replaced.
+    pairs = [pair for pair in outcome.replaced if not is_held(type(pair[1]))][:_MOST_SOUGHT]
+    new = {id(table[position]): each for position, each in pairs}
+    for holder in gc.get_referrers(*(table[position] for position, _ in pairs)) if pairs else ():
+        if type(holder) is list and holder is not table:
+            holder[:] = [new.get(id(each), each) for each in holder]
+        elif (own := holder if type(holder) is dict else holdings.dict_of(holder)) and not issubclass(
+            type(holder), Span
+        ):
+            own.update({name: new[id(each)] for name, each in own.items() if id(each) in new})
 
 
 def process_state(tracker: settings.Tracker) -> dict[str, Any]:

@@ -9,24 +9,25 @@ from __future__ import annotations
 import bisect
 import contextlib
 import itertools
+import pickle
 import re
 import sys
 import tempfile
 import types
 from collections import deque
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import IO, Any
 
-from colabguard.state import archive, bulk, registry, scopes, settings, texts
+from colabguard.state import archive, bulk, holdings, packing, registry, scopes, set_order, settings, texts
 from colabguard.state.bulk import Bulk
 from colabguard.state.memory import DeviceSpan, Span
 from colabguard.state.pickling import NO_IDENTITY, Lost, Nowhere, Pickler, Spans, no_collection
 from colabguard.state.reach import Reach
 from colabguard.state.scopes import Key
 from colabguard.state.unpickling import unpickler
-from colabguard.system import libraries
+from colabguard.system import faults, libraries, memory
 from colabguard.system.colab import KERNEL_CALLS
 
 _STAR_IMPORT = re.compile(r"\bfrom +([\w.]+) +import *\*")
@@ -51,7 +52,18 @@ class Home:
         return {"namespace": self.namespace, "shell": self.shell, **streams, **relayed}
 
     def names(self) -> dict[int, str]:
-        return {id(obj): name for name, obj in self.objects().items() if obj is not None} | self.aliases
+        return (
+            {id(obj): name for name, obj in self.objects().items() if obj is not None}
+            | self.aliases
+            | holdings.shared()
+        )
+
+    def find(self, name: str) -> Any:
+        kind, *key = name.split(" ")
+        if not key:
+            return self.objects()[name]
+        scopes.try_import(key[0].partition(":")[0])
+        return holdings.table((key[0], key[1]), kind)
 
 
 @dataclass
@@ -64,6 +76,11 @@ class Inputs:
     parkable: list[tuple[int, DeviceSpan]] = field(default_factory=list)  # by span number
     modules: set[str] = field(default_factory=set)  # that the cell imports, or that its inputs come from
     bulk: Bulk = field(default_factory=Bulk)  # containers that are left out of the table
+    held: set[Key] = field(default_factory=set)  # those of the variables sent that were found in a library
+    withheld: list[Key] = field(default_factory=list)  # assigned attributes of frameworks that the cell does not use
+    packed: list[int] = field(default_factory=list)  # the positions of the objects that a Packer reads
+    noted: dict[int, int] = field(default_factory=dict)  # what those were as they arrived, by id
+    too_large: str | None = None  # there was no room to go through this variable, so nothing is listed
     as_stored: Inputs | None = None  # the same variables, where the checkpoint to go on from numbers them otherwise
 
     def by_variable(self) -> Iterator[tuple[Key, range]]:
@@ -80,11 +97,22 @@ class LoadError(Exception):
 
 @no_collection()
 def survey(
-    home: Home, reach: Reach, extra: list[Key], path: Path | None, magics: dict[str, Any], *, lasting: bool = False
+    home: Home,
+    reach: Reach,
+    extra: list[Key],
+    path: Path | None,
+    magics: dict[str, Any],
+    *,
+    lasting: bool = False,
+    held: Sequence[Key] = (),
+    patching: Sequence[str] = (),
+    limit: int | None = None,
 ) -> Inputs:
     """Find what the cell reaches and, given a path, write it there. `extra` is sent where its module is reached.
 
+    `held` is what libraries hold of the user's, and `patching` are modules that may change others as they are imported.
     `lasting` checkpoints may meet another kernel, which knows an object only by its position in the table.
+    Pickling may copy data, for which `limit` stands for the free RAM.
     """
     skipped: dict[Key, str] = {}
     flat = False
@@ -92,12 +120,16 @@ def survey(
     while True:
         with (
             tempfile.TemporaryFile(dir=path.parent) if path else Nowhere() as payload,
-            open(texts.beside(path), "wb") if path else contextlib.nullcontext() as text_file,
+            open(texts.beside(path), "wb", 2**20) if path else contextlib.nullcontext() as text_file,
         ):
             walk = _Walk(home, reach, payload, skipped, flat, text_file, in_bulk=not (path or lasting))
+            walk.packing = None if lasting else packing.Chooser(walk._texts)
             try:
-                if not walk.run(extra, magics):
-                    continue  # the stream broke off in a variable, so start again without that one
+                with memory.bounded(limit), registry.adapters().storing("positions" * lasting):
+                    if not walk.run(extra, held, patching, magics):
+                        continue  # the stream broke off in a variable, so start again without that one
+            except MemoryError:
+                return Inputs(scopes=[scopes.NOTEBOOK], too_large=scopes.label(walk._variable))
             except RecursionError:
                 if flat:
                     raise
@@ -105,7 +137,18 @@ def survey(
                 continue
             inputs, spans, kept = walk.finish()
             if path and not inputs.unmovable:
-                archive.write(path, payload, spans, {"kept": kept, "ends": list(inputs.ends.values())})
+                meta = {"kept": kept, "ends": list(inputs.ends.values()), "held": list(inputs.held)}
+                archive.write(
+                    path,
+                    payload,
+                    spans,
+                    {
+                        **meta,
+                        "withheld": inputs.withheld,
+                        "packed": inputs.packed,
+                        "kinds": list(walk.packing.kinds if walk.packing else ()),
+                    },
+                )
             return inputs
 
 
@@ -126,23 +169,41 @@ def listed_again(inputs: Inputs, home: Home) -> Inputs:
 def load(path: Path, home: Home) -> tuple[Inputs, dict[str, Any]]:
     """In a spawned process: put the variables in place. Returns the twin of the kernel's table, and the magics."""
     source = archive.Archive(path, mapped=True)
-    text_at = texts.reader(texts.beside(path))
-    reader = unpickler(source, lambda key: text_at(key) if type(key) is int else home.objects()[key])
-    keys = []
+    noted: dict[int, int] = {}
+    text_at = texts.reader(texts.beside(path), packing.unpackers(source.meta["kinds"], noted))
+    reader = unpickler(source, lambda key: text_at(key) if type(key) is int else home.find(key))
+    keys, held = [], source.meta["held"]
     while (key := reader.load()) is not None:
         try:
             with scopes.muted():
                 value = reader.load()
             if reader.load():
-                scopes.put(key, value, home.namespace)
+                # A library may lack the object that held it. Whatever makes that again brings it along.
+                with (
+                    faults.tolerated("patching a library")
+                    if list(key) in held or _is_orphan(key)
+                    else contextlib.nullcontext()
+                ):
+                    scopes.put(key, value, home.namespace)
         except Exception as error:
             raise LoadError(scopes.label(key), f"an object that fails to load ({error!r})"[:300]) from error
         keys.append(key)
     names, modules, magics, objects = reader.load()
+    set_order.restore(reader.load())
     for module in modules:
         scopes.try_import(module)
+    holdings.refresh()
     table = [objects[position] for position in source.meta["kept"]]
-    return Inputs(table, dict(zip(keys, source.meta["ends"], strict=True)), names), magics
+    ends, withheld = dict(zip(keys, source.meta["ends"], strict=True)), list(map(tuple, source.meta["withheld"]))
+    return Inputs(
+        table, ends, names, held=set(map(tuple, held)), withheld=withheld, packed=source.meta["packed"], noted=noted
+    ), magics
+
+
+def _is_orphan(key: Key) -> bool:
+    with contextlib.suppress(AttributeError):
+        return ":" in key[0] and scopes.owner(key[0]) is None
+    return True
 
 
 class _Pickler(Pickler):
@@ -154,6 +215,10 @@ class _Pickler(Pickler):
         cls = type(obj)
         if cls not in NO_IDENTITY:
             return self._refer(obj)
+        if cls is frozenset:
+            self.sets[id(obj)] = obj
+        elif cls is pickle.PickleBuffer:
+            return self.refer_to_buffer(obj)
         is_large = texts.is_costly(obj) if cls is str else cls is tuple and len(obj) >= bulk.LONG
         return self.refer_to_value(obj) if is_large else None
 
@@ -170,6 +235,7 @@ class _Walk:
         in_bulk: bool,
     ) -> None:
         self._texts, self._in_bulk = texts.Writer(text_file) if text_file else None, in_bulk
+        self.packing: packing.Chooser | None = None
         self._variable: Key = (scopes.NOTEBOOK, "")
         self._home, self._reach, self._skipped = home, reach, skipped
         self._payload: IO[bytes] = payload
@@ -178,20 +244,33 @@ class _Walk:
         self._spans = Spans()
         self._pickler = _Pickler(payload, home.namespace, self._refer, flat=flat, dry=not text_file, knows=self._knows)
         self._pickler.refer_to_value = self._refer_to_value
+        if text_file:
+            self._pickler.refer_to_buffer = self._spans.refer_to_buffer
         self._inputs = Inputs(scopes=[scopes.NOTEBOOK, scopes.LOGGERS, scopes.MAGICS], settings=settings.read())
         self._modules = self._inputs.modules
         self._needed: deque[Key] = deque((scopes.NOTEBOOK, name) for name in sorted(reach.reads))
         own_magics = scopes.variables(scopes.MAGICS, home.namespace)
         self._needed += ((scopes.MAGICS, name) for name in own_magics if name.lstrip("%") in reach.magics)
         self._optional: deque[Key] = deque()
+        self._found: dict[Key, None] = {}  # what libraries hold of the user's
+        self._tables_met: set[tuple[str, ...]] = set()
 
     def _refer(self, obj: Any) -> Any:
         if obj is self._pickler.attributes:  # its owner is compared, which covers it
             self._pickler.attributes = None
             return None
+        if chooser := self.packing:
+            if packer := chooser.packer_for(type(obj)):
+                if id(obj) in self._objects:
+                    return chooser.chosen.get(id(obj))
+                self._objects[id(obj)] = obj
+                return chooser.refer(obj, packer)
+            if type(obj) is list and len(obj) >= bulk.LONG and not self._knows(obj):
+                chooser.look_at(obj)
         if issubclass(type(obj), Span):
             return self._spans.refer(obj)
         if name := self._names.get(id(obj)):
+            self._tables_met.add(tuple(name.split(" ")[1:]))
             return name
         if self._in_bulk and type(obj) in bulk.KINDS and (len(obj) >= bulk.LONG or obj in self._inputs.bulk):
             return self._refer_to_value(obj)
@@ -207,35 +286,64 @@ class _Walk:
         # Pickle goes on into a persistent id, and so to the objects in the bulk that are no plain containers.
         return self._inputs.bulk.add(self._variable, value, self._home.namespace) if self._in_bulk else None
 
-    def run(self, extra: list[Key], magics: dict[str, Any]) -> bool:
+    def run(self, extra: list[Key], held: Sequence[Key], patching: Sequence[str], magics: dict[str, Any]) -> bool:
+        self._found = dict.fromkeys(held)
         # What is needed goes first: a problem shows only in the first variable that reaches it.
         if not self._drain(self._needed, needed=True):
             return False
-        for step in (self._dynamic, lambda: self._assigned(extra), self._loggers):
+        for step in (self._dynamic, lambda: self._assigned(extra), self._loggers, self._held):
             self._optional.extend(step())
             if not self._drain(self._optional, needed=False):
                 return False
+        patching = patching if self._uses_libraries() else ()
+        self._modules.update(patching)
         self._pickler.dump(None)
         self._pickler.problems.clear()
         objects = [] if type(self._payload) is Nowhere else list(self._objects.values())
-        self._pickler.dump((self._inputs.scopes, self._starred() + self._submodules(), magics, objects))
+        self._pickler.dump((self._inputs.scopes, [*self._starred(), *self._submodules(), *patching], magics, objects))
         if self._pickler.problems:
             self._inputs.unmovable[f"%{next(iter(magics))}"] = self._pickler.problems[0]
+        sets = [each for each in objects if issubclass(type(each), set)]
+        self._pickler.dump(set_order.layouts([*sets, *self._pickler.sets.values()] if objects else ()))
         return True
+
+    def _uses_libraries(self) -> bool:
+        """One library calls on another, so only a cell that uses none is spared the imports of their patches."""
+        packages = set(map(holdings.package_of, self._modules)) - {"__main__"}
+        return bool(packages - sys.stdlib_module_names) or "run" in self._reach.magics
+
+    def _held(self) -> Iterator[Key]:
+        uses_any = self._uses_libraries()
+        for key in self._found:
+            is_wanted = uses_any or holdings.package_of(key[0]) in sys.stdlib_module_names or key in self._tables_met
+            if is_wanted and key not in self._inputs.ends:
+                self._inputs.held.add(key)
+                yield key
+
+    def _is_patch_in_use(self, key: Key) -> bool:
+        """One that cannot move keeps the cell in the kernel. An entry of a table only raises if it is used."""
+        is_patch = key in self._found and not holdings.is_table(key)
+        return is_patch and holdings.package_of(key[0]) in map(holdings.package_of, self._modules - {"builtins"})
 
     def finish(self) -> tuple[Inputs, list[Span], list[int]]:
         """Drop from the table what only pickling made, such as the copy that a __getstate__ returns."""
         objects = list(self._objects.values())[: max(self._inputs.ends.values(), default=0)]
         spans = self._spans.all
         self._pickler.clear_memo()
+        self._pickler.sets.clear()
         self._pickler.attributes = self._pickler.trial = None
         del self._pickler, self._objects, self._texts
+        if self.packing:
+            self.packing.writer = None
         owners = {id(span.owner) for span in spans}
         _drop_temporaries(objects, owners)
         kept = [position for position, obj in enumerate(objects) if obj is not None]
         inputs = self._inputs
+        inputs.modules.update(scope.partition(":")[0] for scope, _ in inputs.held)
         inputs.table = [objects[position] for position in kept]
         inputs.ends = {key: bisect.bisect_left(kept, end) for key, end in inputs.ends.items()}
+        if chosen := self.packing and self.packing.chosen:
+            inputs.packed = [position for position, obj in enumerate(inputs.table) if id(obj) in chosen]
         inputs.parkable = [(number, span) for number, span in enumerate(spans) if isinstance(span, DeviceSpan)]
         return inputs, spans, kept
 
@@ -246,7 +354,7 @@ class _Walk:
             key = queue.popleft()
             if key in self._inputs.ends or (key[0] == scopes.NOTEBOOK and key[1] not in namespace):
                 continue
-            if not self._send(key, needed):
+            if not self._send(key, needed or self._is_patch_in_use(key)):
                 return False
             self._follow(queue)
         return True
@@ -258,12 +366,14 @@ class _Walk:
         if reason := self._skipped.get(key) or (needed and self._needs_kernel(key, value)):
             pickler.problems.append(reason)
             value = Lost(reason)
+        elif self._texts and self.packing and type(value) is dict:
+            value = scopes.live_dictionary(value, self._home.namespace)
         pickler.dump(key)
         if what := pickler.try_dump(value):
             self._skipped[key] = what
             return False
         # A module's variable that cannot move keeps the value that importing gives it.
-        pickler.dump(not pickler.problems or key[0] == scopes.NOTEBOOK)
+        pickler.dump(not pickler.problems or key[0] == scopes.NOTEBOOK or holdings.matters(key, value))
         self._inputs.ends[key] = len(self._objects)
         if pickler.problems and needed:
             self._inputs.unmovable[scopes.label(key)] = pickler.problems[0]
@@ -304,7 +414,13 @@ class _Walk:
         """The assigned attributes to send: those that cost no import of a framework that the cell does not use."""
         packages = {name.partition(".")[0] for name in self._modules}
         unused = set(libraries.names()) - packages
-        return (key for key in keys if key[0].replace(":", ".").partition(".")[0] not in unused)
+        for key in keys:
+            if holdings.package_of(key[0]) in unused:
+                self._inputs.withheld.append(key)
+                continue
+            with contextlib.suppress(KeyError):  # that line has not run
+                scopes.get(key, {})
+                yield key
 
     def _loggers(self) -> Iterator[Key]:
         return ((scopes.LOGGERS, name) for name in scopes.variables(scopes.LOGGERS, {}))

@@ -22,8 +22,9 @@ import cloudpickle
 
 from colabguard.state import adapters, classes, natives, omissions, registry
 from colabguard.state.leftovers import is_spent
-from colabguard.state.memory import Span
+from colabguard.state.memory import Span, span_of_buffer
 from colabguard.state.rebuilding import Call, fill, set_attributes
+from colabguard.system import places
 
 ATOMS = frozenset({type(None), bool, int, float, complex, str, bytes})
 NO_IDENTITY = ATOMS | {tuple, frozenset, types.CodeType, pickle.PickleBuffer}
@@ -84,6 +85,8 @@ class Pickler(cloudpickle.Pickler):
         self.attributes: object = None  # the __dict__ that is pickled next as the state of such an instance
         self.problems: list[str] = []
         self.definitions: list[Any] = []  # the functions, classes and modules met, for the caller to follow
+        self.sets: dict[int, Any] = {}  # those met, by id, for the caller to send their order
+        self.refer_to_buffer: Callable[[Any], Any] = lambda _: None
         self._namespace = namespace
         self._refer = refer
         self._reducer_for = registry.adapters().reducers.lookup()
@@ -118,7 +121,12 @@ class Pickler(cloudpickle.Pickler):
             yield None  # pickle reads one item ahead
 
     def persistent_id(self, obj: Any) -> Any:
-        return None if type(obj) in NO_IDENTITY else self._refer(obj)
+        cls = type(obj)
+        if cls is set or cls is frozenset:
+            self.sets[id(obj)] = obj
+        elif cls is pickle.PickleBuffer:
+            return self.refer_to_buffer(obj)
+        return None if cls in NO_IDENTITY else self._refer(obj)
 
     def reducer_override(self, obj: Any) -> Any:
         cls = type(obj)
@@ -293,6 +301,11 @@ def is_importable(definition: Any) -> bool:
     """True if a function or class is found under its own name in a module other than the notebook."""
     module = getattr(definition, "__module__", None)
     found: Any = sys.modules.get(module) if isinstance(module, str) and module != "__main__" else None
+    # A patch that took the name of a library's function is not what importing that library gives.
+    if type(definition) is types.FunctionType and places.is_users(definition.__code__.co_filename):
+        home = definition.__globals__.get("__name__")
+        is_users = home == "__main__" or places.is_users_module(sys.modules.get(home or ""))
+        found = None if is_users and not places.is_users_module(found) else found
     for part in definition.__qualname__.split("."):
         found = getattr(found, part, None)
     return found is definition
@@ -314,3 +327,8 @@ class Spans:
     def refer(self, span: Span) -> tuple[str, int]:
         self.all.append(span)
         return "span", len(self.all) - 1
+
+    def refer_to_buffer(self, buffer: pickle.PickleBuffer) -> tuple[str, int, bool] | None:
+        """Within the stream, it would be copied on arrival."""
+        span = span_of_buffer(buffer)
+        return ("buffer", self.refer(span)[1], span.writable) if span else None

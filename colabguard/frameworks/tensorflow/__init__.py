@@ -28,7 +28,7 @@ def rebatch(obj: object, old: int, new: int) -> bool | None:
 
 
 def adapt(adapters: Any) -> None:
-    for name in ("context", "state", "pipelines"):
+    for name in ("context", "state", "pipelines", "shuffles"):
         libraries.load(f"tensorflow.{name}").adapt(adapters)
 
 
