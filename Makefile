@@ -44,6 +44,7 @@ bench: $(VENV)/.test .venv-card/.ready
 	-$(BIN)/python benchmarks/state.py
 	-$(BIN)/python benchmarks/many_files.py
 	-$(BIN)/python benchmarks/keep_batch.py
+	-$(BIN)/python benchmarks/batch_norm.py
 	-$(BIN)/python benchmarks/dashboard.py
 	-$(BIN)/python benchmarks/diagnosis.py
 	-$(BIN)/python benchmarks/held_back.py

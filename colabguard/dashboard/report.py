@@ -185,7 +185,8 @@ def _differences(run: RunRecord, batch: Change) -> str:
 
 
 def _changed(change: Change) -> str:
-    text = _named(change) if change.edit else f"{_named(change)}  {change.old} -> {change.new}"
+    to = "in parts of" if change.kind == "split" else "->"
+    text = _named(change) if change.edit else f"{_named(change)}  {change.old} {to} {change.new}"
     effects = [f"saves about {units.size(change.saves)}"] if change.saves else []
     if change.seconds == 0:
         effects.append("costs no time")

@@ -35,7 +35,7 @@ def test_the_readme_and_the_guide_run_as_they_stand(new_kernel):
         reply = kernel.run(cell.replace("%pip install -q git+URL\n", ""))
         assert not reply.died and bool(reply.error) == bool(fails), reply.text
         runs += [kernel.last_run()] if cell.startswith("%%guard") else []
-    first, _, crashed, stuck, disconnected, same, script = runs
+    first, _, crashed, stuck, disconnected, same, faster, script = runs
     shown = re.search(r"```\n(Finished.*?)```", text, re.DOTALL)[1]
     assert [line.split()[:1] for line in shown.splitlines()] == [
         line.split()[:1] for line in first["report"].splitlines()
@@ -43,5 +43,6 @@ def test_the_readme_and_the_guide_run_as_they_stand(new_kernel):
     assert [[each["cause"] for each in run["attempts"]] for run in (crashed, stuck)] == [["host_oom"], ["stalled"]]
     assert "run_cell_magic" not in stuck["report"]
     assert "not mounted" in disconnected["report"]
-    assert (same["attempts"][0]["cause"], same["fidelity"]) == ("host_oom", "equivalent")
+    outcomes = [(run["attempts"][0]["cause"], run["fidelity"]) for run in (first, same, faster)]
+    assert outcomes == [("host_oom", "equivalent")] * 2 + [("host_oom", "changed")]
     assert script["attempts"][-1]["changes"][0]["name"] == "--batch-size"

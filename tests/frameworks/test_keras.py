@@ -229,9 +229,9 @@ def test_a_batch_that_cannot_be_kept_is_lowered_for_the_call_alone(notebook):
         *_, heard = fitted(norm, lambda: data, batch(32, 8))
         assert (heard.changed[0].fidelity, heard.readings["STEPS"]) == ("approximate", 4)
         assert facts.TrainerAccumulates() in heard.facts
-        *_, heard = fitted(norm, lambda: data, batch(32, 7))
-        assert heard.changes == [("data.batch_size", 32, 7)] and "BatchNorm" in heard.notes[0] and data.batch_size == 32
-        *_, heard = fitted(norm, lambda: data, batch(32, 7), plan={"keep_batch": True})
+        *_, heard = fitted(norm, lambda: data, batch(32, 3))
+        assert heard.changes == [("data.batch_size", 32, 3)] and "BatchNorm" in heard.notes[0] and data.batch_size == 32
+        *_, heard = fitted(norm, lambda: data, batch(32, 3), plan={"keep_batch": True})
         assert not heard.changes and facts.CannotKeep in map(type, heard.facts)
 
         model, _, calls, heard = fitted(lambda: [layers.Dense(2), Centre()], lambda: x, batch(32, 25), y=y)
