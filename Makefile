@@ -40,6 +40,7 @@ lint: $(VENV)/.test
 # A missed target is a result, so the rest still run.
 bench: $(VENV)/.test .venv-card/.ready
 	-$(BIN)/python benchmarks/rescue.py
+	-$(BIN)/python benchmarks/rescue.py --gigabyte
 	-$(BIN)/python benchmarks/overhead.py
 	-$(BIN)/python benchmarks/state.py
 	-$(BIN)/python benchmarks/many_files.py

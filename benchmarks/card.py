@@ -22,6 +22,8 @@ from card_workloads import GROWING, LOOP, NO_BATCH_CURES, TOO_LARGE, TORCH, Work
 from rescue import COUNT, PEERS, TUNER, spread
 
 MULTIPLES = (6, 4, 3, 2, 1.5)
+AMPLE_MIB = 4096
+SAME = 0.01  # of the way that the weights went; Adam makes much of rounding where a gradient is near zero
 
 
 class Bench:
@@ -42,14 +44,31 @@ class Bench:
         torch.cuda.reset_peak_memory_stats()
         Path("tried").write_text("")
         self.shell.run_cell(f"{TORCH}{set_up}\nbatch_size = {batch}").raise_error()
+        self.first = self.weights()
         return self.shell.run_cell(cell).success
 
-    def guarded(self, workload: Workload) -> dict:
-        cell = f"%%guard --no-dashboard --fresh {workload.options}\n{workload.train}"
+    def weights(self):
+        import torch
+
+        model = self.shell.user_ns.get("model")
+        return model and torch.cat([each.detach().cpu().flatten() for each in model.parameters()])
+
+    def distance(self) -> float | None:
+        """From the weights that a large card gives, as a share of the way that those went."""
+        import torch
+
+        if not Path("ample").exists():
+            return None
+        ample = torch.load("ample")
+        return float((self.weights() - ample).norm() / (ample - self.first).norm())
+
+    def guarded(self, workload: Workload, option: str = "") -> dict:
+        cell = f"%%guard --no-dashboard --fresh {option} {workload.options}\n{workload.train}"
         rescued = self.run(workload.set_up, cell, workload.batch)
         run = sys.modules["colabguard"].last_run()
         last = run.attempts[-1]
-        row = {"tool": "ColabGuard", "rescued": rescued and len(run.attempts) > 1, "attempts": len(run.attempts)}
+        row = {"tool": f"ColabGuard {option}".strip(), "rescued": rescued and len(run.attempts) > 1}
+        row |= {"attempts": len(run.attempts), "distance": self.distance(), "fidelity": run.fidelity}
         return {**row, "size": last.size("batch"), "predicted": sum(last.memory.values()), "report": str(run)}
 
     def peers(self, workload: Workload) -> list[dict]:
@@ -63,6 +82,7 @@ class Bench:
             rescued = self.run(f"import {tool.lower()}\n{workload.set_up}", cell, workload.batch)
             tried = Path("tried").read_text().split() or [0]
             rows.append({"tool": tool, "rescued": rescued, "attempts": len(tried), "size": int(tried[-1])})
+            rows[-1]["distance"] = self.distance()
         return rows
 
 
@@ -79,12 +99,19 @@ def too_large(bench: Bench, workload: Workload) -> list[dict]:
     import torch
 
     fits = largest(lambda size: bench.run(workload.set_up, workload.train, size), workload.batch)
-    rows = [bench.guarded(workload), *bench.peers(workload)]
+    rows = [bench.guarded(workload, "--lower-batch"), *bench.peers(workload)]
     if rows[0]["rescued"] and bench.run(workload.set_up, workload.train, rows[0]["size"]):
         rows[0]["predicted"] /= torch.cuda.max_memory_allocated()
     # The allocator rounds, so a size can fit where a smaller one does not.
     fits = max(fits, *(row["size"] for row in rows if row["rescued"]))
-    return [{**row, "share": (row["size"] or 0) / fits} for row in rows]
+    return [bench.guarded(workload), *({**row, "share": (row["size"] or 0) / fits} for row in rows)]
+
+
+def on_a_large_card(bench: Bench, workload: Workload) -> None:
+    import torch
+
+    assert bench.run(workload.set_up, workload.train, workload.batch), "The large card is too small."
+    torch.save(bench.weights(), "ample")
 
 
 def no_batch_cures(bench: Bench, workload: Workload) -> list[dict]:
@@ -104,9 +131,11 @@ def growing(bench: Bench, name: str) -> list[dict]:
 def apart(name: str) -> list[dict]:
     with tempfile.TemporaryDirectory() as folder:
         environment = {**os.environ, "COLABGUARD_HOME": folder, "IPYTHONDIR": folder, "OMP_NUM_THREADS": "1"}
-        command = [sys.executable, os.path.abspath(__file__), "--one", name]
-        done = subprocess.run(command, cwd=folder, env=environment, capture_output=True, text=True)
-        assert done.returncode == 0, done.stdout[-2000:] + done.stderr[-2000:]
+        ways = {"--ample": {"CARD_MIB": str(AMPLE_MIB)}} if name in (each.name for each in TOO_LARGE) else {}
+        for way, card in {**ways, "--one": {}}.items():
+            command = [sys.executable, os.path.abspath(__file__), way, name]
+            done = subprocess.run(command, cwd=folder, env=environment | card, capture_output=True, text=True)
+            assert done.returncode == 0, done.stdout[-2000:] + done.stderr[-2000:]
         return json.loads(Path(folder, "rows").read_text())
 
 
@@ -118,16 +147,20 @@ def table(title: str, workloads: list[Workload]) -> None:
             if row["rescued"] and "share" in row:
                 outcome += f", {row['share']:.2f} of what fits"
                 outcome += f", predicted {row['predicted']:.2f} of the peak" if "predicted" in row else ""
-            print(f"{workload.name:22}{row['tool']:12}{row['attempts']:3} attempts, {outcome}", flush=True)
+            if row["rescued"] and row["distance"] is not None:
+                outcome += f", weights off by {row['distance']:.4f} {row.get('fidelity', '')}"
+            print(f"{workload.name:22}{row['tool']:26}{row['attempts']:3} attempts, {outcome}", flush=True)
             if "report" in row and (not row["rescued"] or row["attempts"] > 2):
                 print(textwrap.indent(row["report"], "    "))
             rows.append(row)
-    print(f"\n| {title} | Rescued | Attempts | Share of what fits |\n|---|---|---|---|")
+    print(f"\n| {title} | Rescued | Attempts | Share of what fits | Same weights | Off by |\n{'|---' * 6}|")
     for tool in dict.fromkeys(row["tool"] for row in rows):
         own = [row for row in rows if row["tool"] == tool]
         saved = [row for row in own if row["rescued"]]
         figures = spread([row["attempts"] for row in saved], "g"), spread([r["share"] for r in saved if "share" in r])
-        print(f"| {tool} | {len(saved)} of {len(own)} | {' | '.join(figures)} |")
+        off = [row["distance"] for row in saved if row["distance"] is not None]
+        same = f"{sum(each < SAME for each in off)} of {len(own)}" if off else "-"
+        print(f"| {tool} | {len(saved)} of {len(own)} | {' | '.join(figures)} | {same} | {spread(off)} |")
     if predicted := [row["predicted"] for row in rows if row["rescued"] and "share" in row and row.get("predicted")]:
         print(f"\nPredicted peak over the real one: {spread(predicted)}, mean {statistics.mean(predicted):.2f}\n")
 
@@ -135,6 +168,9 @@ def table(title: str, workloads: list[Workload]) -> None:
 def main() -> None:
     measures = {each.name: (too_large, each) for each in TOO_LARGE} | {name: (growing, name) for name in GROWING}
     measures |= {each.name: (no_batch_cures, each) for each in NO_BATCH_CURES}
+    if sys.argv[1:2] == ["--ample"]:
+        on_a_large_card(Bench(), measures[sys.argv[2]][1])
+        return
     if sys.argv[1:2] == ["--one"]:
         measure, subject = measures[sys.argv[2]]
         Path("rows").write_text(json.dumps(measure(Bench(), subject)))

@@ -1,9 +1,11 @@
 """Rescues beside the peers, under one memory cap.
 
     python benchmarks/rescue.py [WORD ...]     only the workloads whose names hold a word
+    python benchmarks/rescue.py --gigabyte     ColabGuard alone, on the PyTorch loops, with caps of 1 GB and more
 
-Each trial is an IPython shell in a process of its own. A workload's cap is what its `fits` batch size was measured to
-need, so that size is the largest that fits, to within the noise of the allocator. The shortage comes in two ways:
+ColabGuard has --lower-batch, which does what the peers do. Each trial is an IPython shell in a process of its own.
+A workload's cap is what its `fits` batch size was measured to need, so that size is the largest that fits, to within
+the noise of the allocator. The shortage comes in two ways:
 
     raises   RLIMIT_DATA makes the allocation fail, as a GPU does
     kills    this script kills the largest process above the cap, as Colab's system does
@@ -13,6 +15,7 @@ from __future__ import annotations
 
 import contextlib
 import json
+import math
 import os
 import resource
 import signal
@@ -23,6 +26,7 @@ import tempfile
 import textwrap
 import time
 from concurrent.futures import ThreadPoolExecutor
+from dataclasses import replace
 from pathlib import Path
 
 import psutil
@@ -63,7 +67,7 @@ def cells(workload: Workload, cap: int) -> dict[str, tuple[str, int]]:
     """Each tool's cell, as its docs set it up, with the lines of the user's that it adds or changes."""
     body = textwrap.indent(COUNT + workload.train.strip(), "    ")
     wrapped = len(workload.train.strip().splitlines()) + 4
-    found = {"colabguard": (f"%%guard --no-dashboard --ram-limit {int(0.97 * cap)}\n{workload.train}", 1)}
+    found = {"colabguard": (f"%%guard --no-dashboard --lower-batch --ram-limit {int(0.97 * cap)}\n{workload.train}", 1)}
     if workload.in_process:
         found |= {tool: (f"@{line}\ndef train(batch_size):\n{body}\ntrain()", wrapped) for tool, line in PEERS.items()}
     if workload.loop:
@@ -144,17 +148,20 @@ def watch(pid: int, cap: int) -> tuple[int, int]:
     return peak, data
 
 
-def measure(workload: Workload) -> list[dict]:
+def measure(workload: Workload, large: bool) -> list[dict]:
     exec(
         f"import IPython, {workload.imports}"
         + ", accelerate, toma" * workload.in_process
         + ", lightning" * workload.loop
     )
     plain = trial(workload, workload.fits, workload.train)
+    while large and plain["rescued"] and (factor := math.ceil(1e9 / (SLACK * plain["peak"]))) > 1:
+        workload = replace(workload, fits=factor * workload.fits, asked=factor * workload.asked)
+        plain = trial(workload, workload.fits, workload.train)
     assert plain["rescued"], f"{workload.name} fails even at a size that fits"
     cap, rows = int(SLACK * plain["peak"]), []
-    for shortage in ("raises", "kills") if workload.in_process else ("kills",):
-        for tool, (cell, lines) in cells(workload, cap).items():
+    for shortage in ("raises", "kills") if workload.in_process and not large else ("kills",):
+        for tool, (cell, lines) in list(cells(workload, cap).items())[: 1 if large else None]:
             data_cap = int(SLACK * plain["data"]) if shortage == "raises" else None
             row = trial(workload, workload.asked, cell, cap, data_cap)
             if row["rescued"]:
@@ -182,11 +189,13 @@ def describe(row: dict) -> str:
 def main() -> None:
     os.environ["OMP_NUM_THREADS"] = "1"  # two workloads run at a time
     os.environ["PATH"] = os.pathsep.join([os.path.dirname(sys.executable), os.environ["PATH"]])
+    large = "--gigabyte" in sys.argv
     if sys.argv[1:2] == ["--one"]:
-        print(json.dumps(measure(WORKLOADS[int(sys.argv[2])])))
+        print(json.dumps(measure(WORKLOADS[int(sys.argv[2])], large)))
         return
     chosen = [each for each in WORKLOADS if not sys.argv[1:] or any(word in each.name for word in sys.argv[1:])]
-    commands = ([sys.executable, __file__, "--one", str(WORKLOADS.index(each))] for each in chosen)
+    chosen = [each for each in WORKLOADS if each.loop] if large else chosen
+    commands = ([sys.executable, __file__, "--one", str(WORKLOADS.index(each)), *sys.argv[1:]] for each in chosen)
     rows = []
     with ThreadPoolExecutor(2) as pool:
         for workload, output in zip(chosen, pool.map(subprocess.check_output, commands), strict=True):
