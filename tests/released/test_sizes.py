@@ -35,7 +35,7 @@ def with_stored_sizes(new_kernel, name):
 @pytest.mark.parametrize("name", [name for name in RESCUES if name != "unsplittable"])
 def test_one_attempt_gives_what_the_rescue_gave(new_kernel, name):
     kernel, program, result = with_stored_sizes(new_kernel, name)
-    run = program.guard(kernel, "--lower-batch" * (name == "keras_steps"))
+    run = program.guard(kernel, "--lower-batch" * (name in ("keras_steps", "trainer")))
     assert [each["cause"] for each in run["attempts"]] == [None], run["notes"]
     assert program.result(kernel) == result
     assert any("found last time" in note for note in run["notes"])
