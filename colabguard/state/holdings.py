@@ -30,31 +30,13 @@ TABLE = "[]"
 WHOLE = "*"  # claims every entry of a table
 
 # These serve the kernel or the process itself, and the cell's process has its own.
-_LEFT_OUT = {
-    "__main__",
-    "__mp_main__",
-    "sys",
-    "colabguard",
-    "cloudpickle",
-    "IPython",
-    "ipykernel",
-    "ipywidgets",
-    "comm",
-}
+_LEFT_OUT = {"__main__", "__mp_main__", "sys", "colabguard", "cloudpickle"}
+_LEFT_OUT |= {"IPython", "ipykernel", "ipywidgets", "comm"}
 _LEFT_OUT |= {"traitlets", "jupyter_client", "zmq", "tornado", "jedi", "parso", "prompt_toolkit", "pygments"}
 _LEFT_OUT |= {"debugpy", "pydevd", "_pydevd_bundle", "matplotlib_inline"}
 # What these keep in tables belongs to one process, or is carried as a setting. Their functions can still be patched.
-_ONLY_ATTRIBUTES = {
-    "builtins",
-    "os",
-    "warnings",
-    "_warnings",
-    "logging",
-    "threading",
-    "multiprocessing",
-    "multiprocess",
-}
-_ONLY_ATTRIBUTES |= {"concurrent", "asyncio", "typing", "importlib", "tqdm"}
+_ONLY_ATTRIBUTES = {"builtins", "os", "warnings", "_warnings", "logging", "threading", "multiprocessing"}
+_ONLY_ATTRIBUTES |= {"multiprocess", "concurrent", "asyncio", "typing", "importlib", "tqdm"}
 _TABLES = (dict, list, set)
 _CREATED = {cls.__name__: cls for cls in (*_TABLES, collections.OrderedDict)}
 _PLAIN = frozenset({type(None), bool, int, float, complex, str, bytes, types.BuiltinFunctionType, types.ModuleType})
@@ -233,7 +215,7 @@ def _is_library(name: str, module: Any) -> bool:
 
 
 def _enter(parent: _Place | None, place: _Place) -> None:
-    if place.holder is None or id(place.holder) in _places:
+    if place.holder is None or id(place.holder) in _places or (place.name and _is_the_interpreters(place.holder)):
         return
     _places[id(place.holder)] = place
     # A dict's version, a set's size, or a list's. Reading it from memory spares a fork a copy of the object's page.
@@ -324,6 +306,11 @@ def _enter_class(parent: _Place, scope: str, cls: Any) -> None:
 
 def _is_left_out(cls: type) -> bool:
     return type(module := cls.__module__) is str and module.partition(".")[0] in _LEFT_OUT
+
+
+def _is_the_interpreters(table: Any) -> bool:
+    """A library may have its own name for one, as after `from sys import modules`."""
+    return any(table is each for each in (sys.modules, sys.path, sys.meta_path, sys.path_hooks, sys.argv))
 
 
 def _is_scope(holder: Any) -> bool:

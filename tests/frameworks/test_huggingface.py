@@ -144,7 +144,7 @@ def test_evaluation_is_lowered_apart_and_does_not_repeat_the_training(kernel):
     kernel.ok("""
         args = make_args(per_device_train_batch_size=2, per_device_eval_batch_size=64, max_steps=3)
         rows, record = make_rows(64, 64), Record()
-        trainer = Trainer(make_model(20_000), args, train_dataset=rows, eval_dataset=rows, callbacks=[record])
+        trainer = Trainer(make_model(30_000), args, train_dataset=rows, eval_dataset=rows, callbacks=[record])
         def main():
             return trainer.train().global_step, trainer.evaluate()
     """)
