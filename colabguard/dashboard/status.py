@@ -158,10 +158,13 @@ def line(run: RunRecord) -> str:
 
 
 def _size(attempt: Attempt, kind: str) -> int | None:
-    """Keras takes the ceiling on its batch for the size of the parts, and keeps the batch."""
-    parts = next((change for change in attempt.changes if change.kind == "split"), None)
-    if parts and kind in ("batch", "split") and not attempt.size("split"):
-        return parts.old if kind == "batch" else parts.new
+    """Parts are as their change says. Keras takes the ceiling on its batch for their size, and keeps the batch."""
+    splits = (change for change in attempt.changes if change.kind == "split")
+    if parts := min(splits, key=lambda change: change.new, default=None):
+        if kind == "split":
+            return parts.new
+        if kind == "batch" and not attempt.size("split"):
+            return parts.old
     return attempt.size(kind)
 
 

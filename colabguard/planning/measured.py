@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import bisect
 from dataclasses import dataclass, replace
 
 from colabguard.planning import suspects
@@ -43,6 +44,12 @@ class Measured:
                 return 0
             size = tidy(size - max(size // 100, 1))
         return size
+
+    def risked(self) -> int:
+        """The largest size that leaves free half of the room that one sample does, or 0."""
+        most = (self.need.total(self.per_unit) + self.need.capacity) / 2
+        sizes = range(1, self.size) if self.need.fits(self.per_unit, sure=False) else range(0)
+        return bisect.bisect(sizes, most, key=lambda size: self.need.total(size * self.per_unit))
 
     def saving(self, remedy: Remedy, samples: float) -> int:
         return self.need.total(samples) - self.adding(remedy).need.total(samples)

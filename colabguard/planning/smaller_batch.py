@@ -55,6 +55,8 @@ def _measured_size(case: Case, shortage: Shortage, before: Shortage | None) -> i
     if not (found and found.knob and found.need.profile):
         return estimate.tidy(near) if near else 0
     size = found.fitting() or int(found.need.fits(found.per_unit, sure=False))
+    if found.knob.kind == "split" and size <= measured.least_part(found):  # what stays whole has used up the margin
+        size = max(size, found.risked())
     return estimate.tidy(min(size, near or size)) if size else 0
 
 

@@ -47,8 +47,14 @@ def register():
             if space == "aten" and short.partition(".")[0] not in NATIVE:
                 library.impl(short, functools.partial(launch, short), "CUDA")
         for name in RECURRENT:
-            library.impl(name, decomposition_table[operator(name)], "AutogradCUDA")
-            library.impl(name, decomposition_table[operator(name)], "CUDA")
+            for key in ("AutogradCUDA", "CUDA"):
+                library.impl(name, functools.partial(recur, decomposition_table[operator(name)]), key)
+
+
+def recur(decomposition, *args):
+    """PyTorch's decomposition gives an LSTM's state an axis too many."""
+    outputs, *states = decomposition(*args)
+    return outputs, *(state.flatten(0, -3) for state in states)
 
 
 @functools.cache

@@ -620,6 +620,24 @@ def test_recurrent_state_is_carried_between_steps(kind, batch_first, length):
     assert_split(compare(Recurrent(kind, batch_first), batches, loss, ceiling=Split("train", 20, 3)))
 
 
+@pytest.mark.parametrize("scale", [1e-4, 0], ids=["nearly alike", "alike"])
+@pytest.mark.parametrize("batch_first", [True, False])
+def test_the_rows_of_an_untrained_model_keep_their_order(batch_first, scale):
+    model = Recurrent(nn.GRU, batch_first)
+    model.head = nn.Sequential(model.head, nn.LogSoftmax(-1))
+    for each in model.head.parameters():
+        each.data *= scale
+    batches = list(torch.randint(9, (2, 20, 7) if batch_first else (2, 7, 20)))
+    assert_split(compare(model, batches, lambda model, tokens: F.nll_loss(model(tokens)[0], tokens.flatten())))
+
+
+def test_a_large_offset_does_not_hide_that_samples_are_mixed():
+    model = Net(lambda self, x: 1e3 + self.b(self.a(x)) - 0.1 * self.b(self.a(x)).mean(0))
+    with attempt(SPLIT) as seen, torch.no_grad():
+        model(torch.randn(20, 4))
+    assert not seen.changes()
+
+
 def test_state_that_the_model_keeps_is_split_in_its_recurrent_layer():
     def carries(self, x):
         outputs, state = self.rnn(x, self.state)

@@ -65,6 +65,13 @@ def test_a_batch_that_cannot_be_kept_is_lowered_at_once_with_the_reason(changes,
     assert Ceiling not in map(type, getattr(plan([failed(**changes)], KEEP), "remedies", ()))
 
 
+def test_parts_are_not_tiny_where_the_outputs_have_used_up_the_margin():
+    (split,) = plan(
+        [failed(plain=each(45 * MB), output=int(9.3 * MB), splitting=Splitting(normalises=True))], DEFAULT
+    ).remedies
+    assert split.part >= 20
+
+
 def test_keep_batch_stops_where_the_model_is_known_to_refuse():
     decision = plan([failed(splitting=MIXES)], KEEP)
     assert isinstance(decision, Stop) and "--keep-batch allows no lower batch" in decision.notes[0]

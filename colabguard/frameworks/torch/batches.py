@@ -80,6 +80,10 @@ class Batch:
         return list(map(self._axis, self.leaves))
 
     @property
+    def is_sequence_first(self) -> bool:
+        return next((axis for axis in self.axes if axis is not None), 0) == 1
+
+    @property
     def walker(self) -> Walker:
         """To it, a list with a plain value for each sample is one leaf."""
         size = self.size

@@ -95,6 +95,12 @@ def error(whole: Any, joined: Any) -> float:
     return float((a - b).norm()) / max(float(a.norm()), 1e-12)
 
 
+def spread(whole: torch.Tensor) -> float:
+    """How far its entries lie from their mean, in the measure of `error`."""
+    values = whole.detach().nan_to_num(0, 0, 0)
+    return error(values, values.mean().expand_as(values)) if values.is_floating_point() else 0
+
+
 def reductions(batch: Batch, seen: Deterministic) -> list[Rule]:
     """The ways in which a model might reduce this batch to a number, the likeliest first."""
     distinct: dict[tuple[float, ...], Mean] = {}

@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 import functools
 import math
+import re
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -158,12 +159,16 @@ def _change(model: Module, remedy: Recompute) -> Change:
     name = sinks.name_of(model, "model")
     if _switches(model):
         edit = f"call {name}.gradient_checkpointing_enable()"
-    elif _is_chain(model):
-        runs = math.isqrt(len(model))
-        edit = f"call torch.utils.checkpoint.checkpoint_sequential({name}, {runs}, x, use_reentrant=False)"
     else:
-        block = type(next(_blocks(model))).__name__
-        edit = f"call each {block} as torch.utils.checkpoint.checkpoint(block, x, use_reentrant=False)"
+        paths = {module: f"{name}.{path}" if path else name for path, module in model.named_modules()}
+        first, *others = blocks = list(dict.fromkeys(_blocks(model)))
+        named = [re.sub(r"\.(\d+)\b", r"[\1]", paths[each]) for each in (first, blocks[-1])]
+        if others or not _is_chain(first):
+            which = f"each block from {named[0]} to {named[1]}" if others else named[0]
+            edit = f"call {which} as torch.utils.checkpoint.checkpoint(block, x, use_reentrant=False)"
+        else:
+            runs = math.ceil(len(first) / math.isqrt(len(first)))
+            edit = f"call torch.utils.checkpoint.checkpoint_sequential({named[0]}, {runs}, x, use_reentrant=False)"
     what = f"{type(model).__name__} recomputes its activations"
     cost = "part of a" if remedy.blocks else "one more"
     reason = f"the same activations are computed twice, which costs {cost} forward pass a step"

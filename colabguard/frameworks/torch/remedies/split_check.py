@@ -208,10 +208,15 @@ class SplitCheck:
 
     def _concatenation(self, axis: Rule, whole: Any, parts: tuple[Any, ...], groups: list[list[int]]) -> Rule:
         grid = axis == 0 and len({len(part) / len(group) for part, group in zip(parts, groups, strict=True)}) == 1
-        for rule in [axis, joins.INTERLEAVED] if grid and not len(parts[0]) % len(groups[0]) else [axis]:
-            if joins.error(whole, joins.apply(rule, parts, groups)) <= self.tolerance:
-                return rule
-        raise Unsplittable(_MIXES)
+        rules = [axis, joins.INTERLEAVED] if grid and not len(parts[0]) % len(groups[0]) else [axis]
+        errors = {rule: joins.error(whole, joins.apply(rule, parts, groups)) for rule in rules}
+        # Before training all rows are nearly alike, so a difference is held against how much they vary.
+        rounding = max(self.tolerance / 30, 2 * torch.finfo(whole.dtype).eps if whole.is_floating_point() else 0)
+        if (least := min(errors.values())) > self.tolerance * joins.spread(whole) + rounding:
+            raise Unsplittable(_MIXES)
+        # Where they are quite alike, rows most likely come out as they went in.
+        likeliest = reversed(rules) if self.batch.is_sequence_first else rules
+        return next(rule for rule in likeliest if errors[rule] <= 4 * least + rounding / 10)
 
     def _reduction(self, index: int, outcome: Outcome) -> Rule:
         """While two rules fit the check but differ on the real parts, try the samples that tell them apart."""
