@@ -18,7 +18,7 @@ import tempfile
 import textwrap
 from pathlib import Path
 
-from card_workloads import GROWING, LOOP, NO_BATCH_CURES, TOO_LARGE, TORCH, Workload
+from card_workloads import COUNTED, GROWING, KEPT, LOOP, NO_BATCH_CURES, TOO_LARGE, TORCH, Workload
 from rescue import COUNT, PEERS, TUNER, spread
 
 MULTIPLES = (6, 4, 3, 2, 1.5)
@@ -128,6 +128,18 @@ def growing(bench: Bench, name: str) -> list[dict]:
     return [{"unguarded": plain, "guarded": int(times * plain)}]
 
 
+def arithmetic(bench: Bench, name: str) -> list[dict]:
+    """What a step that keeps its batch computes, against a plain one. It stands in for the time on a GPU."""
+    fits = largest(lambda size: bench.run(KEPT[name], COUNTED.replace("range(3)", "[2]"), size), 256)
+    assert bench.run(KEPT[name], COUNTED, 2)
+    plain, rows = bench.shell.user_ns["operations"], []
+    for times in (1.5, 3, 10):
+        row = bench.guarded(Workload(name, KEPT[name], COUNTED, int(times * fits)))
+        assert row["rescued"] and row["fidelity"] != "changed", row["report"]
+        rows.append({**row, "times": times, "ratio": bench.shell.user_ns["operations"] / plain})
+    return rows
+
+
 def apart(name: str) -> list[dict]:
     with tempfile.TemporaryDirectory() as folder:
         environment = {**os.environ, "COLABGUARD_HOME": folder, "IPYTHONDIR": folder, "OMP_NUM_THREADS": "1"}
@@ -168,6 +180,7 @@ def table(title: str, workloads: list[Workload]) -> None:
 def main() -> None:
     measures = {each.name: (too_large, each) for each in TOO_LARGE} | {name: (growing, name) for name in GROWING}
     measures |= {each.name: (no_batch_cures, each) for each in NO_BATCH_CURES}
+    measures |= {name: (arithmetic, name) for name in KEPT}
     if sys.argv[1:2] == ["--ample"]:
         on_a_large_card(Bench(), measures[sys.argv[2]][1])
         return
@@ -178,6 +191,15 @@ def main() -> None:
     chosen = [name for name in measures if not sys.argv[1:] or any(word in name for word in sys.argv[1:])]
     table("The batch is too large", [each for each in TOO_LARGE if each.name in chosen])
     table("No smaller batch cures it", [each for each in NO_BATCH_CURES if each.name in chosen])
+    for name in filter(KEPT.__contains__, chosen):
+        for row in apart(name):
+            print(
+                name,
+                "{times} times too large: {ratio:.2f} times the operations, {fidelity}, {attempts} attempts".format(
+                    **row
+                ),
+                flush=True,
+            )
     for name in filter(GROWING.__contains__, chosen):
         print("The most {} at batch 1: {unguarded} unguarded, {guarded} guarded".format(name, **apart(name)[0]))
 

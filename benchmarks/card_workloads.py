@@ -151,3 +151,26 @@ GROWING = {
     "tokens": "model, data = Encoder(16, 4096).cuda(), [(torch.arange(SIZE) % 9, 0)] * 2",
     "layers": "model, data = Encoder(SIZE, 4096).cuda(), [(torch.arange(512) % 9, 0)] * 2",
 }
+
+# The third step is the first whose split is not checked. FlopCounterMode itself would keep recomputed activations.
+COUNTED = """
+from torch.utils.flop_counter import flop_registry
+class Counting(torch.utils._python_dispatch.TorchDispatchMode):
+    total = 0
+    def __torch_dispatch__(self, operator, types, args=(), kwargs={}):
+        result = operator(*args, **kwargs)
+        if count := flop_registry.get(operator.overloadpacket):
+            self.total += count(*args, **kwargs, out_val=result)
+        return result
+optimizer = torch.optim.SGD(model.parameters(), 0.01)
+for step in range(3):
+    optimizer.zero_grad()
+    with Counting() if step == 2 else torch.enable_grad() as counter:
+        loss_of(model, data[:batch_size]).backward()
+    optimizer.step()
+operations = counter.total / batch_size
+"""
+KEPT = {
+    "encoder": "model, data = Encoder(6, 1024).cuda(), TensorDataset(x := torch.randint(10, (1024, 128)), x[:, 0])",
+    "convolutions with BatchNorm": "model, data = deep(16, nn.BatchNorm2d), pictures(2048, 32)",
+}

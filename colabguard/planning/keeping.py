@@ -34,7 +34,7 @@ def propose(case: Case) -> Case | Decision:
         # Only a trial of the model is sure. Whatever else speaks against a split, it is all that is left.
         sure = refusal and (splits or case.attempt.step)
         return case.stop(f"{why}.{' --keep-batch allows no lower batch.' * strict}") if sure else case
-    return lowering.noting(f"{why}. So the batch was lowered.") if call.phase == "train" else lowering
+    return lowering.noting(f"{why}. So the batch cannot be kept.") if call.phase == "train" else lowering
 
 
 def _refusal(case: Case, call: Knob) -> str | None:
