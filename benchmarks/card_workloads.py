@@ -70,7 +70,7 @@ class UNet(nn.Module):
         x = nn.functional.interpolate(self.middle(nn.functional.max_pool2d(skip, 2)), scale_factor=2)
         return self.head(self.up(torch.cat([skip, x], 1)))
 model = UNet().cuda()
-data = TensorDataset(torch.randn(1, 3, 128, 128).expand(1024, -1, -1, -1), torch.zeros(1024, 128, 128).long())
+data = TensorDataset(torch.randn(1024, 3, 128, 128), torch.randint(10, (1024, 128, 128)))
 """
 DEEP_UNET = """
 class Level(nn.Module):
@@ -82,8 +82,7 @@ class Level(nn.Module):
         x = self.down(x).relu()
         return self.up(torch.cat([x, self.inner(x)], 1)).relu() if self.inner else x
 model = nn.Sequential(nn.Conv2d(1, 8, 1), Level(3), nn.Conv2d(8, 4, 1)).cuda()
-masks = torch.randint(4, (1, 96, 96)).expand(4096, -1, -1)
-data = TensorDataset(torch.randn(1, 1, 96, 96).expand(4096, -1, -1, -1), masks)
+data = TensorDataset(torch.randn(1536, 1, 96, 96), torch.randint(4, (1536, 96, 96)))
 """
 LENGTHS = """
 model = Encoder(2, 1024).cuda()
