@@ -165,14 +165,17 @@ def table(title: str, workloads: list[Workload]) -> None:
             if "report" in row and (not row["rescued"] or row["attempts"] > 2):
                 print(textwrap.indent(row["report"], "    "))
             rows.append(row)
-    print(f"\n| {title} | Rescued | Attempts | Share of what fits | Same weights | Off by |\n{'|---' * 6}|")
+    print(
+        f"\n| {title} | Rescued | Attempts | Share of what fits | Same steps | Same weights | Off by |\n{'|---' * 7}|"
+    )
     for tool in dict.fromkeys(row["tool"] for row in rows):
         own = [row for row in rows if row["tool"] == tool]
         saved = [row for row in own if row["rescued"]]
         figures = spread([row["attempts"] for row in saved], "g"), spread([r["share"] for r in saved if "share" in r])
         off = [row["distance"] for row in saved if row["distance"] is not None]
         same = f"{sum(each < SAME for each in off)} of {len(own)}" if off else "-"
-        print(f"| {tool} | {len(saved)} of {len(own)} | {' | '.join(figures)} | {same} | {spread(off)} |")
+        kept = sum(row.get("fidelity", "changed") != "changed" for row in saved)  # the peers all lower the batch
+        print(f"| {tool} | {len(saved)} of {len(own)} | {' | '.join(figures)} | {kept} | {same} | {spread(off)} |")
     if predicted := [row["predicted"] for row in rows if row["rescued"] and "share" in row and row.get("predicted")]:
         print(f"\nPredicted peak over the real one: {spread(predicted)}, mean {statistics.mean(predicted):.2f}\n")
 
