@@ -14,6 +14,7 @@ import collections
 import contextlib
 import functools
 import gc
+import importlib
 import itertools
 import operator
 import sys
@@ -39,6 +40,7 @@ _ONLY_ATTRIBUTES = {"builtins", "os", "warnings", "_warnings", "logging", "threa
 _ONLY_ATTRIBUTES |= {"multiprocess", "concurrent", "asyncio", "typing", "importlib", "tqdm"}
 _TABLES = (dict, list, set)
 _CREATED = {cls.__name__: cls for cls in (*_TABLES, collections.OrderedDict)}
+_COPIED = "copied"  # the kind of a table that a class made from the one that it inherits
 _PLAIN = frozenset({type(None), bool, int, float, complex, str, bytes, types.BuiltinFunctionType, types.ModuleType})
 _PLAIN |= {types.MethodDescriptorType, types.WrapperDescriptorType, types.GetSetDescriptorType}
 _PLAIN |= {types.MemberDescriptorType}
@@ -67,6 +69,7 @@ _modules: dict[str, Any] = {}
 _found: dict[_Place, list[Key]] = {}
 _claims: dict[Key, frozenset[Any]] = {}  # keys and members that count as the user's, whatever they hold
 _detached: dict[Key, Any] = {}  # tables whose owner only the other process has
+_displaced: dict[Key, Any] = {}  # what a module had before a patch arrived
 
 
 def is_table(key: Key) -> bool:
@@ -126,13 +129,13 @@ def claim(key: Key, members: Iterable[Any]) -> None:
 def shared() -> dict[int, str]:
     """The tables that travel whole, by id. Whatever refers to one, such as a hook's handle, must get the library's."""
     tables = ((key, _holder(key)) for key, members in _claims.items() if WHOLE in members)
-    return {id(each): " ".join((type(each).__name__, *key)) for key, each in tables if each is not None}
+    return {id(each): " ".join((_kind(key, each), *key)) for key, each in tables if each is not None}
 
 
 def table(key: Key, kind: str) -> Any:
-    """That table. A library that has not made it yet in this process gets an empty one."""
+    """That table. A library that has not made it yet in this process gets what it would begin with."""
     if (holder := _holder(key)) is None:
-        holder = _CREATED[kind]()
+        holder = _CREATED[kind]() if kind != _COPIED else getattr(_owner(key[0]), key[1].removesuffix(TABLE)).copy()
         if (owner := _owner(key[0])) is None:
             _detached[key] = holder
         else:
@@ -145,7 +148,7 @@ def get(key: Key) -> tuple[Any, ...]:
     if (holder := _holder(key)) is None:
         raise KeyError(key)
     claimed = _claims.get(key, frozenset())
-    return type(holder).__name__, claimed, tuple(_users_entries(holder, claimed))
+    return _kind(key, holder), claimed, tuple(_users_entries(holder, claimed))
 
 
 def put(key: Key, value: tuple[Any, ...]) -> None:
@@ -170,6 +173,23 @@ def matters(key: Key, value: Any) -> bool:
     return type(value) is tuple and any(_is_users(member, in_table=True) for _, member in value[2])
 
 
+def is_displaced(module: Any, name: str, obj: Any) -> bool:
+    """True for a library's own object whose name there now stands for something of the user's."""
+    now = (dict_of(sys.modules.get(module)) or {}).get(name, obj) if type(module) is str else obj
+    return now is not obj and not _is_users_name(module) and _is_users(now) and not _is_users(obj)
+
+
+def before_patch(key: Key) -> None:
+    if key[1] in (own := dict_of(sys.modules.get(key[0])) or {}) and not _is_users(own[key[1]]):
+        _displaced.setdefault(key, own[key[1]])
+
+
+def original(module: str, name: str) -> Any:
+    """What importing the module gives that name."""
+    found = getattr(importlib.import_module(module), name)
+    return _displaced[module, name] if _is_users(found) else found
+
+
 def package_of(scope: str) -> str:
     return scope.replace(":", ".").partition(".")[0]
 
@@ -182,6 +202,14 @@ def _users_entries(holder: Any, claimed: frozenset[Any]) -> Iterator[tuple[Any, 
         is_claimed = claimed and (WHOLE in claimed or (mark in claimed if type(mark) is str else id(mark) in ids))
         if is_claimed or _is_users(member, in_table=True) or (is_mapping and _is_users(name, in_table=True)):
             yield None if base is set else name, member
+
+
+def _kind(key: Key, holder: Any) -> str:
+    owner, name = _owner(key[0]), key[1].removesuffix(TABLE)
+    bases = owner.__mro__[1:] if issubclass(type(owner), type) else ()
+    inherited = next((vars(each)[name] for each in bases if name in vars(each)), ())
+    is_copy = type(inherited) is type(holder) and inherited and set(map(id, inherited)) <= set(map(id, holder))
+    return _COPIED if is_copy else type(holder).__name__
 
 
 def _owner(scope: str) -> Any:

@@ -413,7 +413,9 @@ class _Walk:
     def _assigned(self, keys: list[Key]) -> Iterator[Key]:
         """The assigned attributes to send: those that cost no import of a framework that the cell does not use."""
         packages = {name.partition(".")[0] for name in self._modules}
-        unused = set(libraries.names()) - packages
+        owners = {holdings.package_of(scope) for scope, _ in keys}
+        made_by_hand = {name for name in owners if getattr(sys.modules.get(name), "__spec__", True) is None}
+        unused = {*libraries.names(), *made_by_hand} - packages
         for key in keys:
             if holdings.package_of(key[0]) in unused:
                 self._inputs.withheld.append(key)

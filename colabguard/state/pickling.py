@@ -20,7 +20,7 @@ from typing import IO, Any, NoReturn
 
 import cloudpickle
 
-from colabguard.state import adapters, classes, natives, omissions, registry
+from colabguard.state import adapters, classes, holdings, natives, omissions, registry
 from colabguard.state.leftovers import is_spent
 from colabguard.state.memory import Span, span_of_buffer
 from colabguard.state.rebuilding import Call, fill, set_attributes
@@ -167,6 +167,8 @@ class Pickler(cloudpickle.Pickler):
             self.definitions.append(obj)
             if cls is types.FunctionType:
                 return _registered(obj, self._reduce_function(obj), self._registrations)
+            if issubclass(cls, type) and holdings.is_displaced(obj.__module__, obj.__qualname__, obj):
+                return holdings.original, (obj.__module__, obj.__qualname__)
             if issubclass(cls, type):
                 return _registered(obj, classes.amend(obj, super().reducer_override(obj)), self._registrations)
         if cls.__module__ == "colabguard.knobs.opening" and hasattr(obj, "__wrapped__"):
@@ -180,6 +182,8 @@ class Pickler(cloudpickle.Pickler):
             value = reducer(obj) if reducer else self._complete(obj, obj.__reduce_ex__(5))
         if isinstance(value, str) and getattr(obj, "__module__", None) == "__main__":
             raise adapters.Unmovable(describe(obj))  # by name, from a module that the other side lacks
+        if isinstance(value, str) and holdings.is_displaced(module := getattr(obj, "__module__", None), value, obj):
+            return holdings.original, (module, value)
         return value
 
     def _complete(self, obj: Any, value: Any) -> Any:

@@ -125,7 +125,9 @@ def put(key: Key, value: Any, namespace: dict[str, Any]) -> None:
         try_import(scope.partition(":")[0])
         holdings.put(key, value)
     elif scope != LOGGERS:  # a logger configures itself on arrival
-        setattr(owner(scope), name, value)
+        target = owner(scope)
+        holdings.before_patch(key)
+        setattr(target, name, value)
 
 
 def remove(key: Key, namespace: dict[str, Any]) -> None:

@@ -36,6 +36,7 @@ _STORED = {
     "resume.resumable": "_itself resumable",
     "state.classes": "_create _fill_enum",
     "state.handles": "Adopted _closed_file _reopen _wrap",
+    "state.holdings": "original",
     "state.leftovers": "_closed_connection _closed_cursor _connection _cursor _executor _exhausted _finished",
     "state.omissions": "_restore",
     "state.pickling": "Lost _be_own_dict _function _register identity",

@@ -29,7 +29,8 @@ def hooks(hook: str) -> Iterator[Any]:
     for name in names():
         module = sys.modules.get(name)
         half_imported = getattr(getattr(module, "__spec__", None), "_initializing", False)
-        if module and not half_imported and (function := getattr(load(name), hook, None)):
+        is_real = issubclass(type(module), ModuleType)  # and no mock that switches the library off
+        if is_real and not half_imported and (function := getattr(load(name), hook, None)):
             is_imported = getattr(load(name), "is_imported", None)
             if is_imported is None or is_imported():
                 yield function
