@@ -22,7 +22,7 @@ def propose(case: Case) -> Case | Decision:
     if found and found.need.profile and activations.can_fit(found, call.value):
         return case
     refusal = _refusal(case, call)
-    if not (why := refusal or _futility(case, call) or _too_few(case)):
+    if not (why := refusal or _futility(case, call, found) or _too_few(found)):
         return case
     splits = [each for each in case.plan.of(Split) if each.limit(call) < call.value]
     lowering = replace(case.adding(replacing=splits), may_split=False)
@@ -47,9 +47,9 @@ def _refusal(case: Case, call: Knob) -> str | None:
     return f"{call.name if call.place else 'The model'} cannot be split: {reasons[0]}" if reasons else None
 
 
-def _futility(case: Case, call: Knob) -> str | None:
+def _futility(case: Case, call: Knob, found: Measured | None) -> str | None:
     """Parts shrink only what is inside the model."""
-    if (found := measured.of_shortage(case)) and found.need.profile:
+    if found and found.need.profile:
         return (
             None if _may_fit(found, 1) else "What the whole batch takes and returns does not fit, however it is split"
         )
@@ -68,9 +68,8 @@ def _has_few_activations(case: Case) -> bool:
     return not on_card  # in RAM, a step that has many is measured
 
 
-def _too_few(case: Case) -> str | None:
+def _too_few(found: Measured | None) -> str | None:
     """From two samples on, parts train better than a batch that is as small: see benchmarks/batch_norm.py."""
-    found = measured.of_shortage(case)
     if found and found.need.profile and measured.least_part(found) > 1 and not _may_fit(found, 2):
         return "Only one sample fits at a time, and BatchNorm can take no statistics from a part of one"
     return None

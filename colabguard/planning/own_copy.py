@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from colabguard.planning.case import Case
-from colabguard.planning.own_share import LONGEST_REPEATED
+from colabguard.planning.own_share import can_move
 from colabguard.records import Cause
 from colabguard.records.plan import Decision, Retry
 from colabguard.records.remedies import OneProcess
@@ -14,9 +14,7 @@ LEAST_SHARE, LEAST_SIZE = 0.7, 100 * MB  # of the peak; any process copies a lit
 
 def propose(case: Case) -> Case | Decision:
     attempt, evidence = case.attempt, case.attempt.evidence
-    if attempt.cause != Cause.HOST_OOM or case.options.start != "auto" or case.plan.of(OneProcess):
-        return case
-    if evidence.command or evidence.past_a_floor or attempt.seconds > LONGEST_REPEATED:
+    if attempt.cause != Cause.HOST_OOM or not can_move(case):
         return case
     is_ours = evidence.ram_for_isolation >= max(LEAST_SHARE * attempt.peak_ram, LEAST_SIZE)
     return Retry((*attempt.remedies, OneProcess())) if is_ours else case
